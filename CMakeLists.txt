@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.18)
+project(headscope LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Link-time optimisation could move wide instructions into code that every processor runs.
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(OpenMP)
+
+include_directories(csrc)
+add_compile_options(-Wall -Wextra -Wno-psabi -fno-math-errno -ffp-contract=fast)
+
+option(HEADSCOPE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+if(HEADSCOPE_SANITIZE)
+  add_compile_options(-g -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+pybind11_add_module(_C csrc/bindings.cpp csrc/attention/launch.cpp)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
+endif()
+
+# One source, compiled once per instruction set; launch.cpp chooses at run time.
+function(add_attention_kernel isa)
+  add_library(attention_${isa} OBJECT csrc/attention/kernel.cpp)
+  target_compile_definitions(attention_${isa} PRIVATE HEADSCOPE_KERNEL=${isa}_kernel)
+  target_compile_options(attention_${isa} PRIVATE -fno-strict-aliasing ${ARGN})
+  target_link_libraries(_C PRIVATE attention_${isa})
+endfunction()
+
+add_attention_kernel(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(AVX2 -mavx2 -mfma)
+  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  add_attention_kernel(avx2 ${AVX2})
+  add_attention_kernel(avx512 ${AVX512})
+  add_attention_kernel(avx512_bf16 ${AVX512} -mavx512bf16)
+endif()
+
+install(TARGETS _C DESTINATION headscope_kernels)

@@ -1,0 +1,18 @@
+// The attention kernel's entry points: they check the arguments, choose an instruction set and share out the work.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "parallel.h"
+#include "problem.h"
+
+namespace headscope::attention {
+
+// Those that this processor runs, best first.
+std::vector<std::string> instruction_sets();
+
+void run_rows(const Logits& logits, const Rows& rows, const std::string& isa, Threads threads);
+void run_pattern(const Logits& logits, const Pattern& pattern, const std::string& isa, Threads threads);
+
+}  // namespace headscope::attention

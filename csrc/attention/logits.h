@@ -1,0 +1,141 @@
+// A block of queries, and its masked logits on a tile of keys.
+#pragma once
+
+#include "tiles.h"
+
+namespace headscope::attention {
+namespace {
+
+constexpr int kTaskBlocks = kTaskQueries / kBlockQueries;
+
+// One thread's buffers. The blocks of its task follow in memory.
+struct Workspace {
+  Row keys[kTileKeys];
+  Row values[kTileKeys];
+  Row staging[kBlockQueries];
+  Lanes tile[kTileKeys];  // logits, then weights: [key][query]
+  Lanes bias[kTileKeys];
+};
+
+template <class T>
+T* take(char*& scratch, int64_t count) {
+  T* taken = reinterpret_cast<T*>(scratch);
+  scratch += count * sizeof(T);
+  return taken;
+}
+
+struct QueryBlock {
+  IntLanes position;     // -1 in lanes with no query or no key; what they compute is dropped
+  IntLanes first, stop;  // each lane's keys
+  Range any_lane;        // the keys that some lane sees
+  Range all_lanes;       // the keys that every lane sees, which need no mask
+  int64_t sequence, head;
+  Lanes* q;  // [word]
+};
+
+inline Range overlap(Range a, Range b) { return {max(a.first, b.first), min(a.stop, b.stop)}; }
+inline bool is_empty(Range range) { return range.first >= range.stop; }
+inline Range hull(Range a, Range b) {
+  return is_empty(a) ? b : is_empty(b) ? a : Range{min(a.first, b.first), max(a.stop, b.stop)};
+}
+
+inline Range keys_of_row(const Logits& logits, int64_t sequence, int position) {
+  const Array& ranges = logits.key_ranges;
+  return overlap({at<int32_t>(ranges, sequence, position, 0), at<int32_t>(ranges, sequence, position, 1)},
+                 {0, int(logits.k.shape[2])});
+}
+
+// Lets each lane see those of its keys that lie `within`.
+inline void set_keys(QueryBlock& block, const Logits& logits, Range within) {
+  block.any_lane = {0, 0};
+  block.all_lanes = within;
+  for (int lane = 0; lane < kBlockQueries; ++lane) {
+    const int position = words(block.position)[lane];
+    const Range keys = position < 0 ? Range{0, 0} : overlap(keys_of_row(logits, block.sequence, position), within);
+    words(block.first)[lane] = keys.first;
+    words(block.stop)[lane] = keys.stop;
+    block.any_lane = hull(block.any_lane, keys);
+    if (position >= 0) block.all_lanes = overlap(block.all_lanes, keys);
+  }
+}
+
+// Loads `count` values, from column `first` on, of each of the block's rows of q or of the bias.
+template <class Words>
+void load_lanes(const Array& array, const QueryBlock& block, int first, int count, Workspace& space, Lanes* lanes) {
+  for (int lane = 0; lane < kBlockQueries; ++lane) {
+    const int position = words(block.position)[lane];
+    if (position < 0)
+      clear(space.staging[lane], vectors_for(words_for<Words>(count)));
+    else
+      Words::load(array, &at<char>(array, block.sequence, block.head, position, first), count, space.staging[lane]);
+  }
+  rows_to_lanes(space.staging, words_for<Words>(count), lanes);
+}
+
+template <class Words, class PositionOf>
+void load_queries(QueryBlock& block, const Logits& logits, int64_t sequence, int64_t head, PositionOf position_of,
+                  Workspace& space, char*& scratch) {
+  block.sequence = sequence;
+  block.head = head;
+  for (int lane = 0; lane < kBlockQueries; ++lane) {
+    const int position = position_of(lane);
+    const bool real = position >= 0 && position < logits.q.shape[2] && !is_empty(keys_of_row(logits, sequence, position));
+    words(block.position)[lane] = real ? position : -1;
+  }
+  block.q = take<Lanes>(scratch, round_up(words_for<Words>(logits.q.shape[3]), kLanes));
+  load_lanes<Words>(logits.q, block, 0, logits.q.shape[3], space, block.q);
+}
+
+// The factor from a tile's values to true logits. Plain dot products stay unscaled until the row's largest has
+// been subtracted, which saves a rounding where it would matter most.
+inline double tile_unit(const Logits& logits) { return logits.softcap || logits.bias.data ? 1 : logits.scale; }
+
+// Fills space.tile from space.keys, which starts at keys.first. Rows up to a multiple of kRows are masked.
+template <class Words>
+void compute_logits(const Logits& logits, const QueryBlock& block, Range keys, Workspace& space) {
+  constexpr int kChunk = 32;  // short partial sums round less
+  const int count = keys.stop - keys.first, padded = round_up(count, kRows);
+  const int depth = words_for<Words>(logits.q.shape[3]);
+  Lanes* const tile = space.tile;
+  for (int j = 0; j < padded; j += kRows) {
+    const float* rows = words(space.keys[j]);
+    product<Words, kRowWords, 1>(rows, block.q, min(depth, kChunk), [&](int r, int v, Floats sum) { tile[j + r][v] = sum; });
+    for (int d = kChunk; d < depth; d += kChunk)
+      product<Words, kRowWords, 1>(rows + d, block.q + d, min(depth - d, kChunk),
+                                   [&](int r, int v, Floats sum) { tile[j + r][v] += sum; });
+  }
+  Floats* const flat = tile[0];
+  if (logits.softcap) {
+    const float cap = logits.softcap, inner = logits.scale / logits.softcap;
+    for (int i = 0; i < count * kVectors; ++i) flat[i] = cap * tanh(flat[i] * inner);
+  }
+  if (logits.bias.data) {
+    load_lanes<Float32Words>(logits.bias, block, keys.first, count, space, space.bias);
+    const float scale = logits.softcap ? 1 : logits.scale;
+    const Floats* bias = space.bias[0];
+    for (int i = 0; i < count * kVectors; ++i) flat[i] = flat[i] * scale + bias[i];
+  }
+  if (keys.first < block.all_lanes.first || keys.stop > block.all_lanes.stop)
+    for (int v = 0; v < kVectors; ++v) {
+      const Ints first = block.first[v] - keys.first, stop = block.stop[v] - keys.first;
+      for (int j = 0; j < count; ++j) tile[j][v] = (first <= j) & (stop > j) ? tile[j][v] : splat(-kInfinity);
+    }
+  for (int i = count * kVectors; i < padded * kVectors; ++i) flat[i] = splat(-kInfinity);
+}
+
+// visit(tile) for each tile that meets `keys`. Tiles start at multiples of kTileKeys, so a row's sums are taken in
+// one order however rows are shared out.
+template <class Visit>
+HEADSCOPE_INLINE void for_each_tile(Range keys, Visit visit) {
+  if (is_empty(keys)) return;
+  for (int first = keys.first / kTileKeys * kTileKeys; first < keys.stop; first += kTileKeys)
+    visit(Range{first, min(first + kTileKeys, keys.stop)});
+}
+
+// The start of a tile, up to the block's last key; empty if the block sees none of it.
+inline Range visible_part(Range tile, const QueryBlock& block) {
+  return is_empty(overlap(tile, block.any_lane)) ? Range{0, 0} : Range{tile.first, min(tile.stop, block.any_lane.stop)};
+}
+
+}  // namespace
+}  // namespace headscope::attention

@@ -1,0 +1,72 @@
+// What the attention kernel takes, and what each instruction set's build of it provides.
+// B sequences, H query heads, G key-value heads, T queries, S keys. Optional arrays may be absent.
+#pragma once
+
+#include <cstddef>
+
+#include "array.h"
+
+namespace headscope::attention {
+
+constexpr int kMaxHeadSize = 256;
+constexpr int kMaxLength = 1 << 24;  // positions are exact in float32
+constexpr int kTaskQueries = 512;    // at most this many queries share one packing of a key tile
+
+// logit[i, j] = softcap(scale * q[i] . k[j]) + bias[i, j], for the keys j in row i's range.
+struct Logits {
+  Array q;           // [B, H, T, D]
+  Array k;           // [B, G, S, D]
+  Array key_ranges;  // [B, T, 2]: first key and one past the last; empty for padding
+  Array bias;        // [B, H, T, S], optional
+  Array sinks;       // [H], optional: one more logit, in the denominator only
+  double scale = 1;
+  double softcap = 0;  // 0: none
+};
+
+// The output and the row statistics. All are optional; each input comes with the output that it feeds.
+struct Rows {
+  Array v, out;               // [B, G, S, Dv] -> [B, H, T, Dv]
+  Array ablated;              // [B, H, T]: rows whose output is zero
+  Array targets, target_mass;  // [N, B, T] -> [N, B, H, T]
+  Array spans, span_mass;      // [N, B, T, 2] -> [N, B, H, T]
+  Array tokens, match_mass;    // [B, T] -> [2, B, H, T]: on earlier copies of the query's token, and on the keys after them
+  Array entropy, distance, max_weight, argmax;  // [B, H, T]
+  Array normaliser;            // [B, H, T, 2]: the row's largest logit and 1 / denominator, for Pattern
+  bool exclude_first = false;  // take the statistics from the softmax without key 0
+};
+
+// Weights of chosen rows: summed over blocks or, where `keys` is given, each row's K largest.
+struct Pattern {
+  Array normaliser;  // as Rows wrote it
+  Array heads;       // [N]
+  Array queries;     // [B, Q]: positions, -1 for none
+  Array weights;     // zeros on entry: [B, N, ceil(Q / query_pool), ceil(S / key_pool)], or [B, N, Q, K]
+  Array keys;        // -1 on entry: [B, N, Q, K]
+  int query_pool = 1, key_pool = 1;
+};
+
+struct Range {
+  int first, stop;
+};
+
+// The blocks of one key-value head are numbered by query position first, then by query head.
+struct RowsTask {
+  int64_t sequence, kv_head, first_block, blocks;
+};
+
+// A task owns the cells that it writes, so no sum depends on the number of threads.
+struct PatternTask {
+  int64_t sequence, head_index;
+  Range queries, keys;
+};
+
+struct Kernel {
+  int block_queries;
+  size_t (*scratch_bytes)(const Logits&, const Rows&);
+  void (*rows)(const Logits&, const Rows&, RowsTask, char* scratch);
+  void (*pattern)(const Logits&, const Pattern&, PatternTask, char* scratch);
+};
+
+extern const Kernel baseline_kernel, avx2_kernel, avx512_kernel, avx512_bf16_kernel;
+
+}  // namespace headscope::attention

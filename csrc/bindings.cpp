@@ -1,0 +1,89 @@
+// headscope_kernels._C: the only file that knows Python.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "attention/launch.h"
+#include "checks.h"
+
+namespace py = pybind11;
+using namespace headscope;
+using namespace py::literals;
+
+namespace pybind11::detail {
+
+// Any buffer, or None, becomes an Array. Buffers have no bfloat16, so uint16 stands for it.
+template <>
+struct type_caster<Array> {
+  PYBIND11_TYPE_CASTER(Array, const_name("Buffer | None"));
+
+  bool load(handle source, bool) {
+    if (source.is_none()) return true;
+    if (!isinstance<buffer>(source)) return false;
+    held = reinterpret_borrow<buffer>(source).request();
+    const size_t code = held.format.size() == 1 ? std::string("fdeHi?").find(held.format[0]) : std::string::npos;
+    require(code != std::string::npos, "an array must be float32, float64, float16, bfloat16, int32 or bool");
+    require(held.ndim >= 1 && held.ndim <= kMaxDims, "an array must have 1 to 4 dimensions");
+    value.data = static_cast<char*>(held.ptr);
+    value.dtype = static_cast<Dtype>(code);
+    value.writable = !held.readonly;
+    value.dims = held.ndim;
+    bool aligned = reinterpret_cast<uintptr_t>(held.ptr) % held.itemsize == 0;
+    for (int i = 0; i < value.dims; ++i) {
+      value.shape[i] = held.shape[i];
+      value.stride[i] = held.strides[i];
+      aligned &= held.strides[i] % held.itemsize == 0;
+    }
+    require(aligned, "an array's address and strides must be multiples of its element size");
+    return true;
+  }
+
+  buffer_info held;  // keeps the memory in place until the call returns
+};
+
+}  // namespace pybind11::detail
+
+namespace {
+
+const auto kWithoutGil = py::call_guard<py::gil_scoped_release>();
+
+Threads interruptible(int count) {
+  return {count, [] {
+            py::gil_scoped_acquire gil;
+            if (PyErr_CheckSignals()) throw py::error_already_set();
+          }};
+}
+
+void bind_attention(py::module_& module) {
+  using namespace attention;
+  module.def("instruction_sets", &instruction_sets);
+  module.def(
+      "attention_rows",
+      [](Array q, Array k, Array key_ranges, Array bias, Array sinks, double scale, double softcap, Array v, Array out,
+         Array ablated, Array targets, Array target_mass, Array spans, Array span_mass, Array tokens, Array match_mass,
+         Array entropy, Array distance, Array max_weight, Array argmax, Array normaliser, bool exclude_first,
+         const std::string& isa, int threads) {
+        run_rows({q, k, key_ranges, bias, sinks, scale, softcap},
+                 {v, out, ablated, targets, target_mass, spans, span_mass, tokens, match_mass, entropy, distance,
+                  max_weight, argmax, normaliser, exclude_first},
+                 isa, interruptible(threads));
+      },
+      "q"_a, "k"_a, "key_ranges"_a, "bias"_a, "sinks"_a, "scale"_a, "softcap"_a, "v"_a, "out"_a, "ablated"_a,
+      "targets"_a, "target_mass"_a, "spans"_a, "span_mass"_a, "tokens"_a, "match_mass"_a, "entropy"_a, "distance"_a,
+      "max_weight"_a, "argmax"_a, "normaliser"_a, "exclude_first"_a, "isa"_a, "threads"_a, kWithoutGil);
+  module.def(
+      "attention_pattern",
+      [](Array q, Array k, Array key_ranges, Array bias, Array sinks, double scale, double softcap, Array normaliser,
+         Array heads, Array queries, Array weights, Array keys, int query_pool, int key_pool, const std::string& isa,
+         int threads) {
+        run_pattern({q, k, key_ranges, bias, sinks, scale, softcap},
+                    {normaliser, heads, queries, weights, keys, query_pool, key_pool}, isa, interruptible(threads));
+      },
+      "q"_a, "k"_a, "key_ranges"_a, "bias"_a, "sinks"_a, "scale"_a, "softcap"_a, "normaliser"_a, "heads"_a,
+      "queries"_a, "weights"_a, "keys"_a, "query_pool"_a, "key_pool"_a, "isa"_a, "threads"_a, kWithoutGil);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  bind_attention(module);
+}

@@ -1,0 +1,5 @@
+import sys
+
+from headscope.cli import main
+
+sys.exit(main())

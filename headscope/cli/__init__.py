@@ -1,0 +1,49 @@
+"""The command line. Each command is a module here with `add_arguments(parser)` and `run(args)`.
+
+Those modules import torch only inside `run`, so that `--help` answers at once.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from headscope.version import __version__
+
+COMMANDS = {
+    "score": "rank a model's heads by what they attend to",
+    "check": "compare the fused pass with the model's own eager attention",
+    "ablate": "measure what removing each head does to the loss",
+    "circuits": "show which previous-token heads feed which induction heads",
+    "report": "write an interactive page about a model's heads",
+    "study": "run one of the papers' experiments",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = _Parser(prog="headscope", description="What every attention head of a model does.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        if words[:1] == [name]:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(words)
+    try:
+        args.run(args)
+    except (ValueError, TypeError, OSError, ImportError) as error:
+        print("headscope:", *str(error).split(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("headscope: interrupted", file=sys.stderr)
+        return 130
+    return 0

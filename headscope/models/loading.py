@@ -1,0 +1,96 @@
+"""Models and tokenizers by hub name or folder. No remote code runs and no pickle is opened."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import transformers
+from torch import nn
+
+ModelLike = nn.Module | str | os.PathLike[str]
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Silences transformers' load report and bar; what matters in the report is raised as an error instead."""
+    logging = transformers.utils.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def load_config(name: str | os.PathLike[str], revision: str | None = None) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot load {os.fspath(name)!r} as a hub name or a model folder: {error}") from error
+
+
+def load_model(
+    name: str | os.PathLike[str],
+    *,
+    device: str | torch.device = "cpu",
+    dtype: torch.dtype = torch.float32,
+    revision: str | None = None,
+) -> nn.Module:
+    """A model in eval mode, from safetensors. float32 is the default whatever the checkpoint holds."""
+    try:
+        torch.empty(0, device=device)
+    except (AssertionError, RuntimeError, ImportError) as error:
+        raise ValueError(f"cannot use the device {str(device)!r}: {error}") from error
+    config = load_config(name, revision)
+    saved_as = (config.architectures or ["AutoModel"])[0]
+    model_class = getattr(transformers, saved_as, transformers.AutoModel)
+    try:
+        # Asked for safetensors that a hub repo lacks, transformers would send the user's token to a conversion service.
+        with _quietly(), patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
+            model, report = model_class.from_pretrained(
+                name,
+                config=config,
+                dtype=dtype,
+                revision=revision,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+    except OSError as error:
+        raise ValueError(
+            f"cannot load safetensors weights for {os.fspath(name)!r}; to use other files, load the model yourself "
+            f"and pass it in ({error})"
+        ) from error
+    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        raise ValueError(f"the checkpoint {os.fspath(name)!r} lacks {len(missing)} weights, such as {missing[0]}")
+    return model.to(device).eval()
+
+
+def as_model(model: ModelLike) -> nn.Module:
+    """The module itself, or the model of that name or folder."""
+    if isinstance(model, str | os.PathLike):
+        return load_model(model)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch module, a hub name or a folder, not {type(model).__name__}")
+    return model
+
+
+def load_tokenizer(name: str | os.PathLike[str]) -> Any:
+    try:
+        with _quietly():
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise ValueError(f"found no tokenizer for {os.fspath(name)!r}; pass tokenizer=") from error
+    # In a folder with no tokenizer files, transformers builds one that knows only its special tokens.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+        raise ValueError(f"found no tokenizer for {os.fspath(name)!r}; pass tokenizer=")
+    return tokenizer
