@@ -53,6 +53,14 @@ Threads interruptible(int count) {
           }};
 }
 
+bool is_amd() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 void bind_attention(py::module_& module) {
   using namespace attention;
   module.def("instruction_sets", &instruction_sets);
@@ -85,5 +93,6 @@ void bind_attention(py::module_& module) {
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
+  module.def("is_amd", &is_amd);
   bind_attention(module);
 }
