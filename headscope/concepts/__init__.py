@@ -1,0 +1,1 @@
+"""Concept encoding: what a model's residual stream says about the task that it is doing."""

@@ -1,0 +1,48 @@
+import pytest
+import torch
+from sklearn.neighbors import KNeighborsClassifier
+
+from headscope.concepts import neighbours
+from headscope.concepts.neighbours import knn_decodability
+
+
+@pytest.mark.parametrize("offset", [0, 1e4])
+def test_matches_scikit_learn_on_each_layer(offset, monkeypatch):
+    monkeypatch.setattr(neighbours, "_DISTANCES_AT_ONCE", 1000)
+    torch.manual_seed(0)
+    labels = torch.randint(3, (90,))
+    states = torch.randn(4, 90, 5) + torch.arange(4.0)[:, None, None] * torch.eye(5)[labels] + offset
+    found = knn_decodability(states, labels)
+    for layer, cloud in enumerate(states.double()):
+        votes = torch.tensor(KNeighborsClassifier(10, algorithm="kd_tree").fit(cloud, labels).predict_proba(None))
+        winners = (votes == votes.amax(1, keepdim=True)).float()
+        credit = (winners / winners.sum(1, keepdim=True))[range(90), labels]
+        assert found.overall[layer] == pytest.approx(credit.mean())
+        assert found.per_label[2][layer] == pytest.approx(credit[labels == 2].mean())
+    assert found.overall[0] < 0.5 < 0.9 < found.overall[3]
+
+
+def test_a_point_does_not_vote_for_itself():
+    found = knn_decodability([[0.0], [1.0], [10.0], [11.0], [20.0], [21.0]], list("abbbaa"), neighbours=1)
+    assert found.overall.shape == ()
+    assert (found.overall, found.per_label["a"], found.chance) == pytest.approx((4 / 6, 2 / 3, 0.5))
+
+
+def test_identical_states_score_chance_for_every_label():
+    found = knn_decodability(torch.full((800, 7), 0.1), torch.arange(800) // 200)
+    assert list(found.per_label.values()) == pytest.approx([0.25] * 4, abs=0.08)
+
+
+@pytest.mark.parametrize(
+    ("states", "labels", "message"),
+    [
+        (torch.zeros(12, 2), [0, 1] * 7, "for 14 labels"),
+        (torch.zeros(4, 2), [0, 1] * 2, "from 1 to 3, not 10"),
+        (torch.zeros(12, 2), ["a"] * 12, "at least two labels"),
+        (torch.zeros(12, 2), list(torch.arange(12) % 2), "one string or integer"),
+        (torch.full((12, 2), torch.nan), [0, 1] * 6, "NaN"),
+    ],
+)
+def test_refusals(states, labels, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        knn_decodability(states, labels)
