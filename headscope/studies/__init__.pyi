@@ -1,0 +1,11 @@
+from .catalog import STUDIES as STUDIES
+from .runner import run_bridge as run_bridge
+from .runner import run_concepts as run_concepts
+from .runner import run_copying as run_copying
+from .runner import run_decodability as run_decodability
+from .runner import run_memorization as run_memorization
+from .runner import run_othello as run_othello
+from .runner import run_removal as run_removal
+from .runner import run_set_complement as run_set_complement
+from .runner import run_shuffle as run_shuffle
+from .runner import run_study as run_study

@@ -1,0 +1,32 @@
+"""The table of studies. It imports none of them, so that `headscope study --help` answers at once."""
+
+import importlib
+from types import ModuleType
+from typing import NamedTuple
+
+PRESET_NAMES = ("default", "paper", "tiny")
+GPT2 = "openai-community/gpt2"
+
+
+class Study(NamedTuple):
+    summary: str
+    default_model: str | None = None  # None: the study trains a model of its own
+
+
+STUDIES = {
+    "copying": Study("train two layers to copy, and watch an induction circuit form"),
+    "memorization": Study("the same on fixed pools of patterns, from memorising to generalising"),
+    "removal": Study("remove the top induction heads, or random heads, on language tasks", GPT2),
+    "shuffle": Study("swap QK or OV weights inside and outside the copying circuit", GPT2),
+    "bridge": Study("find the subspace that joins previous-token and induction heads", GPT2),
+    "set-complement": Study("train one head to name the absent tokens, and test it on longer inputs"),
+    "othello": Study("train a small GPT on Othello openings, and test it on later moves"),
+    "concepts": Study("train on a mixture of sparse regressions, and watch the bases separate"),
+    "decodability": Study("set task decodability against in-context accuracy", "HuggingFaceTB/SmolLM2-135M"),
+}
+
+
+def import_study(name: str) -> ModuleType:
+    if name not in STUDIES:
+        raise ValueError(f"unknown study {name!r}; choose from {', '.join(STUDIES)}")
+    return importlib.import_module(f"{__package__}.{name.replace('-', '_')}")

@@ -1,0 +1,15 @@
+"""Uncertainty over seeds."""
+
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+
+def mean_and_margin(values: Any) -> tuple[Any, Any]:
+    """The mean over the first axis, and the half-width of its 95% Student's t interval (NaN for a single sample)."""
+    samples = np.asarray(values, dtype=float)
+    mean = samples.mean(0)
+    if len(samples) < 2:
+        return mean, mean * np.nan
+    return mean, stats.t.ppf(0.975, len(samples) - 1) * samples.std(0, ddof=1) / len(samples) ** 0.5

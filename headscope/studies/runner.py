@@ -1,0 +1,141 @@
+"""Running a study: from its name and settings to a folder of results."""
+
+import dataclasses
+import logging
+import os
+import platform
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import headscope
+from headscope.files import atomic_path
+from headscope.models.loading import load_tokenizer
+from headscope.studies.catalog import STUDIES, import_study
+from headscope.studies.folder import CHECKPOINTS, FORMAT, RESULTS, claim_folder, plain, read_json, write_json
+from headscope.studies.run import Run
+from headscope.studies.settings import choose_settings
+
+logger = logging.getLogger(__name__)
+
+
+def run_study(
+    name: str,
+    out: str | os.PathLike[str],
+    *,
+    model: nn.Module | str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
+    preset: str = "default",
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    **overrides: Any,
+) -> dict[str, Any]:
+    """Runs a study, writes results.json and PNG figures to the folder `out`, and returns what results.json holds.
+
+    Other keywords override single settings of the preset. The same call again resumes an interrupted run, or returns
+    a finished run's results. A folder with another run's results is refused unless `overwrite` is set.
+    `device` is the CPU by default, and for a loaded model the device that it is on.
+    """
+    study = import_study(name)
+    settings = choose_settings(study, preset, overrides)
+    if type(seed) is not int or not 0 <= seed < 2**32:
+        raise ValueError(f"the seed must be a whole number from 0 to {2**32 - 1}, not {seed!r}")
+    device = _choose_device(device, model)
+    model, tokenizer = _load_model(name, model, tokenizer, device)
+    values = dataclasses.asdict(settings)
+    record = plain(
+        {
+            "format": FORMAT,
+            "study": name,
+            "seed": seed,
+            "device": device.type,
+            "model": None if model is None else getattr(model, "name_or_path", None) or type(model).__name__,
+            "settings": values,
+            "checksums": _checksums(model, values),
+            "versions": {"headscope": headscope.__version__},
+        }
+    )
+    folder = Path(out).expanduser()
+    with claim_folder(folder, record, overwrite=overwrite):
+        if finished := read_json(folder / RESULTS):
+            logger.warning("%s already holds this run's results, so nothing ran", folder)
+            return finished
+        run = Run(seed, device, folder / CHECKPOINTS, progress, model, tokenizer)
+        with run.seeded("study"):
+            findings = study.measure(settings, run)
+        results = {**record, "versions": _versions(), "threads": torch.get_num_threads(), **findings}
+        figures = {f"{stem}.png": figure for stem, figure in study.draw(plain(results, keep_nan=True)).items()}
+        for file_name, figure in figures.items():
+            with atomic_path(folder / file_name) as temporary:
+                figure.savefig(temporary, dpi=130)
+        results = plain({**results, "figures": list(figures)})
+        write_json(folder / RESULTS, results)
+    return results
+
+
+def _choose_device(device: str | torch.device | None, model: Any) -> torch.device:
+    home = next(model.parameters()).device if isinstance(model, nn.Module) else None
+    try:
+        chosen = torch.empty(0, device=device or home or "cpu").device
+    except (AssertionError, RuntimeError, ImportError) as error:
+        raise ValueError(f"cannot use the device {str(device)!r}: {error}") from error
+    if home not in (None, chosen):
+        raise ValueError(f"the model is on {home}, not on {chosen}; move it there or leave the device out")
+    return chosen
+
+
+def _load_model(name: str, model: Any, tokenizer: Any, device: torch.device) -> tuple[nn.Module | None, Any]:
+    default = STUDIES[name].default_model
+    if default is None:
+        if model is not None or tokenizer is not None:
+            takers = ", ".join(key for key, study in STUDIES.items() if study.default_model)
+            raise ValueError(f"{name} trains a model of its own and takes none; the studies that do are {takers}")
+        return None, None
+    if not isinstance(model, nn.Module):
+        model = headscope.load_model(default if model is None else model, device=device)
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = load_tokenizer(tokenizer)
+    elif tokenizer is None and (source := getattr(model, "name_or_path", None)):
+        with suppress(ValueError):  # studies on token ids alone need none
+            tokenizer = load_tokenizer(source)
+    return model, tokenizer
+
+
+def _checksums(model: nn.Module | None, settings: dict[str, Any]) -> dict[str, str]:
+    """Of the weights and the input files, which can change while their names stay."""
+    sums = {name: _crc32([path.read_bytes()]) for name, path in settings.items() if isinstance(path, Path)}
+    if model is not None:
+        sums["weights"] = _crc32(p.detach().cpu().reshape(-1).view(torch.uint8).numpy() for p in model.parameters())
+    return sums
+
+
+def _crc32(buffers: Iterable[Any]) -> str:
+    checksum = 0
+    for buffer in buffers:
+        checksum = zlib.crc32(buffer, checksum)
+    return f"{checksum:08x}"
+
+
+def _versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "transformers", "numpy")}
+    return {"headscope": headscope.__version__, "python": platform.python_version(), **libraries}
+
+
+run_copying = partial(run_study, "copying")
+run_memorization = partial(run_study, "memorization")
+run_removal = partial(run_study, "removal")
+run_shuffle = partial(run_study, "shuffle")
+run_bridge = partial(run_study, "bridge")
+run_set_complement = partial(run_study, "set-complement")
+run_othello = partial(run_study, "othello")
+run_concepts = partial(run_study, "concepts")
+run_decodability = partial(run_study, "decodability")

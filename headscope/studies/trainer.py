@@ -1,0 +1,139 @@
+"""The one training loop. Each step is seeded by its number, so a resumed run draws what an unbroken one would."""
+
+import json
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from headscope.bema import BEMA
+from headscope.files import atomic_path
+from headscope.progress import progress_bar
+from headscope.studies.folder import plain
+from headscope.studies.run import Run
+
+CHECKPOINT_SECONDS = 10.0
+
+Curves = dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """AdamW at a constant rate, unless `warmup` or `cooldown` ramps it up from zero or down to zero."""
+
+    steps: int
+    learning_rate: float
+    evaluate_every: int
+    betas: tuple[float, float] = (0.9, 0.98)
+    weight_decay: float = 0.0
+    warmup: int = 0
+    cooldown: int = 0
+    clip: float | None = None  # the largest norm of the gradient
+
+    def rate_at(self, step: int) -> float:
+        return self.learning_rate * min(1, step / (self.warmup + 1), (self.steps + 1 - step) / (self.cooldown + 1))
+
+
+def train(
+    run: Run,
+    name: str,
+    model: nn.Module,
+    recipe: Recipe,
+    loss: Callable[[], Tensor],
+    evaluate: Callable[[], Mapping[str, Any]],
+    bema: BEMA | None = None,
+) -> Curves:
+    """Trains the parameters that require gradients, from `name`'s checkpoint if the run has one.
+
+    `loss` draws a fresh batch from torch's default generator. `evaluate` runs in eval mode without gradients: before
+    the first step, every `recipe.evaluate_every` steps and after the last. The result has a list for each of its keys,
+    and one of "step". The model is left in eval mode.
+    """
+    weights = {key: weight for key, weight in model.named_parameters() if weight.requires_grad}
+    optimizer = torch.optim.AdamW(weights.values(), betas=recipe.betas, weight_decay=recipe.weight_decay, fused=True)
+    state = _State(run.checkpoints / f"{name}.safetensors", weights, optimizer, bema)
+    done, curves = state.load() if state.path.exists() else (0, {})
+
+    def record(step: int) -> None:
+        model.eval()
+        run.reseed(name, "evaluate")
+        with torch.no_grad():
+            for key, value in {"step": step, **evaluate()}.items():
+                curves.setdefault(key, []).append(plain(value, keep_nan=True))
+        model.train()
+
+    with run.seeded(name), torch.enable_grad(), progress_bar(name, "step", recipe.steps, show=run.progress) as bar:
+        model.train()
+        if not done:
+            record(0)
+        bar.n = bar.initial = bar.last_print_n = done
+        next_save = time.monotonic() + CHECKPOINT_SECONDS
+        for step in range(done + 1, recipe.steps + 1):
+            run.reseed(name, step)
+            value = loss()
+            if not math.isfinite(value.item()):
+                raise ValueError(f"the loss of {name} is {value.item()} at step {step}; lower the learning rate")
+            value.backward()
+            if recipe.clip is not None:
+                nn.utils.clip_grad_norm_(weights.values(), recipe.clip, foreach=True)
+            optimizer.param_groups[0]["lr"] = recipe.rate_at(step)
+            optimizer.step()
+            optimizer.zero_grad()
+            if bema is not None:
+                bema.update()
+            if step % recipe.evaluate_every == 0 or step == recipe.steps:
+                record(step)
+                bar.set_postfix(loss=value.item(), refresh=False)
+            if (started := time.monotonic()) >= next_save or step == recipe.steps:
+                state.save(step, curves)
+                # A large model waits longer, so that saving takes at most 2% of the time.
+                next_save = started + CHECKPOINT_SECONDS * max(1, 5 * (time.monotonic() - started))
+            bar.update()
+    model.eval()
+    return curves
+
+
+@dataclass(frozen=True)
+class _State:
+    """All that a run needs to go on, in one file: "model/KEY", "optimizer/INDEX/KEY" and "bema/KEY"."""
+
+    path: Path
+    weights: dict[str, nn.Parameter]
+    optimizer: torch.optim.Optimizer
+    bema: BEMA | None
+
+    def save(self, step: int, curves: Curves) -> None:
+        parts: dict[str, Mapping[str, Tensor]] = {"model": self.weights}
+        parts |= {f"optimizer/{index}": moments for index, moments in self.optimizer.state_dict()["state"].items()}
+        if self.bema is not None:
+            parts["bema"] = self.bema.state_dict()
+        tensors = {f"{part}/{key}": t.detach().contiguous() for part, held in parts.items() for key, t in held.items()}
+        with atomic_path(self.path) as temporary:
+            save_file(tensors, temporary, {"step": str(step), "curves": json.dumps(curves)})
+
+    def load(self) -> tuple[int, Curves]:
+        parts: dict[str, dict[str, Tensor]] = {}
+        try:
+            with safe_open(self.path, "pt") as file:
+                notes = file.metadata()
+                for full_key in file.keys():  # noqa: SIM118
+                    part, key = full_key.rsplit("/", 1)
+                    parts.setdefault(part, {})[key] = file.get_tensor(full_key).clone()
+        except SafetensorError as error:
+            raise ValueError(f"the checkpoint {self.path} is damaged ({error}); delete it to train anew") from error
+        saved = parts.pop("model")
+        with torch.no_grad():
+            for key, weight in self.weights.items():
+                weight.copy_(saved[key])
+        if self.bema is not None:
+            self.bema.load_state_dict(parts.pop("bema"))
+        moments = {int(part.removeprefix("optimizer/")): held for part, held in parts.items()}
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+        return int(notes["step"]), json.loads(notes["curves"])
