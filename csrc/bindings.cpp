@@ -4,6 +4,8 @@
 
 #include "attention/launch.h"
 #include "checks.h"
+#include "linalg/lapack.h"
+#include "linalg/launch.h"
 
 namespace py = pybind11;
 using namespace headscope;
@@ -81,13 +83,44 @@ void bind_attention(py::module_& module) {
   module.def(
       "attention_pattern",
       [](Array q, Array k, Array key_ranges, Array bias, Array sinks, double scale, double softcap, Array normaliser,
-         Array heads, Array queries, Array weights, Array keys, int query_pool, int key_pool, const std::string& isa,
-         int threads) {
+         Array heads, Array queries, Array key_shift, Array weights, Array keys, int query_pool, int key_pool,
+         const std::string& isa, int threads) {
         run_pattern({q, k, key_ranges, bias, sinks, scale, softcap},
-                    {normaliser, heads, queries, weights, keys, query_pool, key_pool}, isa, interruptible(threads));
+                    {normaliser, heads, queries, key_shift, weights, keys, query_pool, key_pool}, isa,
+                    interruptible(threads));
       },
       "q"_a, "k"_a, "key_ranges"_a, "bias"_a, "sinks"_a, "scale"_a, "softcap"_a, "normaliser"_a, "heads"_a,
-      "queries"_a, "weights"_a, "keys"_a, "query_pool"_a, "key_pool"_a, "isa"_a, "threads"_a, kWithoutGil);
+      "queries"_a, "key_shift"_a, "weights"_a, "keys"_a, "query_pool"_a, "key_pool"_a, "isa"_a, "threads"_a,
+      kWithoutGil);
+}
+
+void bind_linalg(py::module_& module) {
+  using namespace linalg;
+  using Isa = const std::string&;
+  module.def("use_lapack", [](const py::dict& capsules) {
+    use_lapack([&](const char* name) { return capsules[name].cast<py::capsule>().get_pointer(); });
+  });
+  module.def(
+      "svd",
+      [](Array left, Array right, Array u, Array s, Array v, Isa isa, int threads) {
+        run_svd(left, right, u, s, v, isa, interruptible(threads));
+      },
+      kWithoutGil);
+  module.def(
+      "r_factor", [](Array a, Array r, Isa isa, int threads) { run_r_factor(a, r, isa, interruptible(threads)); },
+      kWithoutGil);
+  module.def(
+      "project",
+      [](Array rows, Array basis, Array out, bool keep, Isa isa, int threads) {
+        run_project(rows, basis, out, keep, isa, interruptible(threads));
+      },
+      kWithoutGil);
+  module.def(
+      "principal",
+      [](Array first, Array second, Array out, bool angles, Isa isa, int threads) {
+        run_principal(first, second, out, angles, isa, interruptible(threads));
+      },
+      kWithoutGil);
 }
 
 }  // namespace
@@ -95,4 +128,5 @@ void bind_attention(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   module.def("is_amd", &is_amd);
   bind_attention(module);
+  bind_linalg(module);
 }

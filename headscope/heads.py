@@ -31,7 +31,9 @@ def as_head(value: Any) -> Head:
     try:
         layer, head = map(operator.index, value)
     except (TypeError, ValueError):
-        raise TypeError(f"a head is a (layer, head) pair of integers or a string such as '5.1', not {value!r}") from None
+        raise TypeError(
+            f"a head is a (layer, head) pair of integers or a string such as '5.1', not {value!r}"
+        ) from None
     return Head(layer, head)
 
 

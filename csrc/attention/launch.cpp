@@ -92,8 +92,9 @@ void check(const Logits& logits, const Rows& rows) {
 
 void check(const Logits& logits, const Pattern& pattern) {
   const auto [B, H, T, D] = logits.q.shape;
-  require(pattern.normaliser.data && pattern.heads.data && pattern.queries.data && pattern.weights.data,
-          "normaliser, heads, queries and weights are required");
+  require(pattern.normaliser.data && pattern.heads.data && pattern.queries.data && pattern.key_shift.data &&
+              pattern.weights.data,
+          "normaliser, heads, queries, key_shift and weights are required");
   check_input("normaliser", pattern.normaliser, kFloat32, {B, H, T, 2});
   check_input("heads", pattern.heads, kInt32, {kAny});
   check_input("queries", pattern.queries, kInt32, {B, kAny});
@@ -103,7 +104,11 @@ void check(const Logits& logits, const Pattern& pattern) {
     require(at<int32_t>(pattern.heads, n) >= 0 && at<int32_t>(pattern.heads, n) < H, "a head is out of range");
   for (const int pool : {pattern.query_pool, pattern.key_pool})
     require(pool >= 1 && pool <= (pattern.keys.data ? 1 : kMaxLength), "a pool must be 1 to 2^24, and 1 for top keys");
-  const int64_t columns = pattern.keys.data ? pattern.keys.shape[3] : ceil_div(logits.k.shape[2], pattern.key_pool);
+  check_input("key_shift", pattern.key_shift, kInt32, {B});
+  for (int64_t b = 0; b < B; ++b)
+    require(at<uint32_t>(pattern.key_shift, b) < uint32_t(pattern.key_pool), "key_shift must be 0 to key_pool - 1");
+  const int64_t columns =
+      pattern.keys.data ? pattern.keys.shape[3] : ceil_div(logits.k.shape[2] + pattern.key_pool - 1, pattern.key_pool);
   require(columns > 0, "at least one key must be kept");
   check_output("keys", pattern.keys, kInt32, {B, N, Q, kAny});
   check_output("weights", pattern.weights, kFloat32, {B, N, ceil_div(Q, pattern.query_pool), columns});
@@ -144,11 +149,12 @@ void run_pattern(const Logits& logits, const Pattern& pattern, const std::string
   constexpr int kTaskKeys = 2048;
   const int64_t height = ceil_div(kTaskQueries, pattern.query_pool) * pattern.query_pool;
   const int64_t width = pattern.keys.data ? kMaxLength : ceil_div(kTaskKeys, pattern.key_pool) * pattern.key_pool;
-  const int64_t down = ceil_div(Q, height), across = ceil_div(S, width);
+  const int64_t down = ceil_div(Q, height), across = ceil_div(S + pattern.key_pool - 1, width);
   const size_t bytes = kernel.scratch_bytes(logits, Rows{});
   parallel_for(logits.q.shape[0] * N * down * across, threads, [&](int64_t index) {
-    const int64_t map = index / (down * across), row = (down - 1 - index / across % down) * height, key = index % across * width;
-    const Range queries{int(row), int(std::min(row + height, Q))}, keys{int(key), int(std::min(key + width, S))};
+    const int64_t map = index / (down * across), row = (down - 1 - index / across % down) * height;
+    const int64_t key = index % across * width - at<int32_t>(pattern.key_shift, map / N);
+    const Range queries{int(row), int(std::min(row + height, Q))}, keys{int(std::max<int64_t>(key, 0)), int(std::min(key + width, S))};
     kernel.pattern(logits, pattern, {map / N, map % N, queries, keys}, thread_scratch(bytes));
   });
 }

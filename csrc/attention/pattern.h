@@ -16,9 +16,10 @@ struct PatternBlock {
 // Adds the tile's weights on `keys` to the cells that they fall in.
 inline void add_to_cells(const Pattern& pattern, PatternTask task, Range rows, const Lanes* tile, int tile_first, Range keys) {
   const int query_pool = pattern.query_pool, key_pool = pattern.key_pool;
-  for (int key = keys.first, column = key / key_pool; key < keys.stop; ++column) {
+  const int shift = at<int32_t>(pattern.key_shift, task.sequence);
+  for (int key = keys.first, column = (key + shift) / key_pool; key < keys.stop; ++column) {
     Lanes sums = {};
-    for (const int stop = min((column + 1) * key_pool, keys.stop); key < stop; ++key)
+    for (const int stop = min((column + 1) * key_pool - shift, keys.stop); key < stop; ++key)
       for (int v = 0; v < kVectors; ++v) sums[v] += tile[key - tile_first][v];
     for (int row = rows.first, line = row / query_pool; row < rows.stop; ++line) {
       const int stop = min((line + 1) * query_pool, rows.stop);

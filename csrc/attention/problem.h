@@ -40,7 +40,8 @@ struct Pattern {
   Array normaliser;  // as Rows wrote it
   Array heads;       // [N]
   Array queries;     // [B, Q]: positions, -1 for none
-  Array weights;     // zeros on entry: [B, N, ceil(Q / query_pool), ceil(S / key_pool)], or [B, N, Q, K]
+  Array key_shift;   // [B], each below key_pool: key j falls in column (j + key_shift) / key_pool
+  Array weights;     // zeros on entry: [B, N, ceil(Q / query_pool), columns for any shift], or [B, N, Q, K]
   Array keys;        // -1 on entry: [B, N, Q, K]
   int query_pool = 1, key_pool = 1;
 };

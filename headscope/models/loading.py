@@ -31,6 +31,13 @@ def _quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def check_device(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, RuntimeError, ImportError) as error:
+        raise ValueError(f"cannot use the device {str(device)!r}: {error}") from error
+
+
 def load_config(name: str | os.PathLike[str], revision: str | None = None) -> Any:
     try:
         return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
@@ -46,10 +53,7 @@ def load_model(
     revision: str | None = None,
 ) -> nn.Module:
     """A model in eval mode, from safetensors. float32 is the default whatever the checkpoint holds."""
-    try:
-        torch.empty(0, device=device)
-    except (AssertionError, RuntimeError, ImportError) as error:
-        raise ValueError(f"cannot use the device {str(device)!r}: {error}") from error
+    device = check_device(device)
     config = load_config(name, revision)
     saved_as = (config.architectures or ["AutoModel"])[0]
     model_class = getattr(transformers, saved_as, transformers.AutoModel)

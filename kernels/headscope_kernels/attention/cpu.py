@@ -55,6 +55,7 @@ def attend(
             **shared,
             heads=buffer(asked.heads),
             queries=buffer(asked.queries),
+            key_shift=buffer(asked.key_shift),
             weights=buffer(pattern.weights),
             keys=buffer(pattern.keys),
             query_pool=asked.query_pool,

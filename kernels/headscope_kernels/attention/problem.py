@@ -33,6 +33,7 @@ class PatternRequest:
 
     heads: Tensor  # [N]
     queries: Tensor  # [B, Q]: positions, -1 for none
+    key_shift: Tensor  # [B], each below key_pool: key j falls in column (j + key_shift) // key_pool
     query_pool: int = 1
     key_pool: int = 1
     top: int | None = None
@@ -44,7 +45,7 @@ class Request:
 
     targets: Tensor | None = None  # [N, B, T]: one key per row; out of the row's range it has weight 0
     spans: Tensor | None = None  # [N, B, T, 2]: first key and one past the last
-    tokens: Tensor | None = None  # [B, T]: asks for match_mass
+    tokens: Tensor | None = None  # [B, T], none negative: asks for match_mass
     entropy: bool = False
     distance: bool = False
     max_weight: bool = False
@@ -55,7 +56,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Pattern:
-    weights: Tensor  # [B, N, ceil(Q / query_pool), ceil(S / key_pool)], or [B, N, Q, top], largest first
+    weights: Tensor  # [B, N, ceil(Q / query_pool), columns for any shift], or [B, N, Q, top], largest first
     keys: Tensor | None  # [B, N, Q, top]; -1 where the weight is 0
 
 
@@ -84,7 +85,7 @@ def allocate(request: Request, rows: torch.Size, keys: int, device: torch.device
 
     def pattern(asked: PatternRequest) -> Pattern:
         lines = -(-asked.queries.shape[1] // asked.query_pool)
-        shape = (rows[0], len(asked.heads), lines, asked.top or -(-keys // asked.key_pool))
+        shape = (rows[0], len(asked.heads), lines, asked.top or (keys + 2 * asked.key_pool - 2) // asked.key_pool)
         top_keys = torch.full(shape, -1, dtype=torch.int32, device=device) if asked.top else None
         return Pattern(torch.zeros(shape, dtype=torch.float32, device=device), top_keys)
 
@@ -104,3 +105,30 @@ def allocate_output(q: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
     """[B, H, T, Dv], laid out as [B, T, H, Dv] so that a model joins the heads without a copy."""
     batch, heads, length, _ = q.shape
     return q.new_empty((batch, length, heads, v.shape[3]), dtype=dtype).transpose(1, 2)
+
+
+def check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if tensor.dim() != 4 or not tensor.numel():
+            raise ValueError(
+                f"{name} must be [batch, heads, length, head size] and not empty, not {list(tensor.shape)}"
+            )
+        if tensor.shape[3] > MAX_HEAD_SIZE:
+            raise ValueError(f"{name} has head size {tensor.shape[3]}; the limit is {MAX_HEAD_SIZE}")
+        if tensor.shape[2] > MAX_LENGTH:
+            raise ValueError(f"{name} has length {tensor.shape[2]:,}; the limit is {MAX_LENGTH:,}")
+    if not (q.dtype == k.dtype == v.dtype and q.dtype in DTYPES):
+        raise TypeError(
+            f"q, k and v need one dtype of float32, float16 and bfloat16, not {q.dtype}, {k.dtype}, {v.dtype}"
+        )
+    if not q.device == k.device == v.device:
+        raise ValueError(f"q, k and v must be on one device, not {q.device}, {k.device}, {v.device}")
+    if k.shape[:3] != v.shape[:3] or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]):
+        raise ValueError(
+            f"q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)} do not have the shapes "
+            "[B, H, T, D], [B, G, S, D] and [B, G, S, Dv]"
+        )
+    if q.shape[1] % k.shape[1]:
+        raise ValueError(f"the {q.shape[1]} query heads are not a multiple of the {k.shape[1]} key-value heads")

@@ -1,0 +1,1 @@
+"""Whether heads matter: ablating them, sweeping over them, and attributing a metric or a logit to them."""

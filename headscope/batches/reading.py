@@ -1,0 +1,222 @@
+"""Reading and checking a batch in any of its forms: ids, lists, text, mappings, or a stream of those."""
+
+import dataclasses
+import numbers
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from headscope.arguments import booleans, integers
+from headscope.batches.sequences import Batch, TokenSequence, join
+from headscope.models.tokens import Vocabulary
+from headscope.probes import make_probe
+from headscope_kernels.attention.problem import MAX_LENGTH
+
+_PADDING_RUN = 3
+_UNSUPPORTED_KEYS = {
+    "inputs_embeds",
+    "pixel_values",
+    "pixel_values_videos",
+    "input_features",
+    "past_key_values",
+    "cache",
+}
+
+
+def is_stream(batch: Any) -> bool:
+    """Whether this is an iterable of batches, rather than one batch."""
+    if batch is None or isinstance(batch, str | bytes | Mapping | Tensor | np.ndarray):
+        return False
+    if isinstance(batch, list | tuple):
+        return bool(batch) and (isinstance(batch[0], Mapping) or _depth(batch[0]) >= 2)
+    return isinstance(batch, Iterable | Dataset)
+
+
+def read_batches(batch: Any, vocabulary: Vocabulary) -> Iterator[Batch]:
+    """Each batch as it is needed. Rows are numbered through all of them."""
+    rows, empty = 0, True
+    for part in _parts(make_probe(vocabulary) if batch is None else batch):
+        read = _read(part, vocabulary, rows)
+        rows, empty = rows + read.rows, empty and not read.sequences
+        yield read
+    if empty:
+        raise ValueError("the batch is empty: it holds no real token")
+
+
+def read_batch(batch: Any, vocabulary: Vocabulary) -> Batch:
+    return join(read_batches(batch, vocabulary))
+
+
+def _depth(value: Any) -> int:
+    """A string counts as a row of ids."""
+    if isinstance(value, list | tuple):
+        return 1 + (_depth(value[0]) if value else 0)
+    return 1 if isinstance(value, str) else getattr(value, "ndim", 0)
+
+
+def _parts(batch: Any) -> Iterator[Any]:
+    if not is_stream(batch):
+        yield batch
+        return
+    if hasattr(batch, "columns") or (isinstance(batch, Iterable) and hasattr(batch, "readline")):
+        raise TypeError(f"a {type(batch).__name__} is not a batch; pass a list of its texts")
+    if isinstance(batch, list | tuple) and len(batch) == 2 and _is_mask_of(*batch):
+        raise TypeError("pass ids and their mask as {'input_ids': ids, 'attention_mask': mask}")
+    for part in batch:
+        if isinstance(part, numbers.Number):
+            raise TypeError(f"a {type(batch).__name__} of numbers is not a batch; pass a list or a tensor of ids")
+        if isinstance(part, list | tuple) and is_stream(part):
+            if len(part) > 1 and not isinstance(part[0], Mapping):
+                raise TypeError(
+                    "a batch holds several tensors; yield {'input_ids': ..., 'attention_mask': ...} instead"
+                )
+            yield from part
+            continue
+        if isinstance(batch, DataLoader) and _is_transposed(
+            part.get("input_ids") if isinstance(part, Mapping) else part
+        ):
+            raise TypeError(
+                "this DataLoader turns lists of ids on their side; call .with_format('torch') on its dataset"
+            )
+        yield part
+
+
+def _is_mask_of(ids: Any, mask: Any) -> bool:
+    tensors = isinstance(ids, Tensor) and isinstance(mask, Tensor)
+    return tensors and ids.shape == mask.shape and bool(mask.numel() and mask.max() <= 1 < ids.max())
+
+
+def _is_transposed(ids: Any) -> bool:
+    """torch's default collation makes one tensor per position out of rows that are lists."""
+    return (
+        isinstance(ids, list) and len(ids) > 1 and all(isinstance(x, Tensor) and x.shape == ids[0].shape for x in ids)
+    )
+
+
+def _read(part: Any, vocabulary: Vocabulary, first_row: int) -> Batch:
+    fields = dict(part) if isinstance(part, Mapping) else {"input_ids": part}
+    if unsupported := [key for key in _UNSUPPORTED_KEYS if fields.get(key) is not None]:
+        raise ValueError(f"the batch holds {unsupported[0]}; headscope takes token ids only")
+    ids = fields.get("input_ids", fields.get("text"))
+    if ids is None:
+        raise ValueError(f"a batch needs 'input_ids' or 'text', but this one has {', '.join(map(repr, fields))}")
+    if isinstance(ids, np.ndarray) and ids.dtype.kind in "OU":
+        ids = ids.tolist()
+    if isinstance(ids, str) or (isinstance(ids, list | tuple) and any(isinstance(text, str) for text in ids)):
+        fields |= _tokenize([ids] if isinstance(ids, str) else list(ids), vocabulary)
+    batch = _split(fields, vocabulary, first_row)
+    return (
+        batch if vocabulary.anatomy.stack in (None, "encoder") else _with_decoder(batch, fields, vocabulary, first_row)
+    )
+
+
+def _tokenize(texts: list[Any], vocabulary: Vocabulary) -> dict[str, Any]:
+    if others := [text for text in texts if not isinstance(text, str)]:
+        raise TypeError(f"a batch of strings also holds a {type(others[0]).__name__}")
+    ids = vocabulary.tokenizer(texts, verbose=False)["input_ids"]
+    ids = [row if text else [] for row, text in zip(ids, texts, strict=True)]  # no BOS for an empty string
+    return {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}
+
+
+def _rows(name: str, value: Any) -> list[Tensor]:
+    """One integer tensor per row, from a row or several, which may differ in length."""
+    if isinstance(value, list | tuple) and _depth(value) == 2:
+        rows = [row for item in value for row in _rows(name, item)]
+        if len(rows) != len(value):
+            raise ValueError(f"{name} mixes rows with whole batches")
+        return rows
+    tensor = (booleans(name, value).long() if name.endswith("mask") else integers(name, value)).cpu()
+    if tensor.dim() not in (1, 2):
+        raise ValueError(f"{name} must have the shape [batch, length] or [length], not {list(tensor.shape)}")
+    return [tensor] if tensor.dim() == 1 else list(tensor.unbind())
+
+
+def _split(fields: dict[str, Any], vocabulary: Vocabulary, first_row: int, prefix: str = "") -> Batch:
+    ids = _rows(f"{prefix}input_ids", fields[f"{prefix}input_ids"])
+
+    def beside_ids(name: str) -> list[Any]:
+        if fields.get(prefix + name) is None:
+            return [None] * len(ids)
+        rows = _rows(prefix + name, fields[prefix + name])
+        rows = rows * len(ids) if len(rows) == 1 and name == "position_ids" else rows
+        if [len(row) for row in rows] != [len(row) for row in ids]:
+            shapes = [[len(group), max(map(len, group), default=0)] for group in (rows, ids)]
+            raise ValueError(f"{prefix}{name} has shape {shapes[0]}, which is not that of the ids, {shapes[1]}")
+        return rows
+
+    sequences = []
+    others = map(beside_ids, ("attention_mask", "position_ids", "token_type_ids"))
+    for row, (row_ids, mask, positions, types) in enumerate(zip(ids, *others, strict=True), first_row):
+        if mask is None:
+            _refuse_bare_padding(row_ids, row, vocabulary, f"{prefix}attention_mask")
+        columns = torch.arange(len(row_ids)) if mask is None else mask.nonzero()[:, 0]
+        for part in _unpack(columns, positions, row) if len(columns) else ():
+            sequences.append(TokenSequence(row_ids[part], row, part, None if types is None else types[part]))
+    _check_limits(sequences, vocabulary)
+    return Batch(sequences, len(ids), max(map(len, ids), default=0))
+
+
+def _unpack(columns: Tensor, positions: Tensor | None, row: int) -> tuple[Tensor, ...]:
+    """A packed row's sequences begin where its positions return to 0."""
+    if positions is None or torch.equal(positions[columns], columns):
+        return (columns,)
+    positions = positions[columns]
+    starts = positions != F.pad(positions[:-1] + 1, (1, 0), value=-1)
+    if positions[starts].any():
+        raise ValueError(f"position_ids of row {row} must count up by 1, from 0 in each sequence; or leave them out")
+    return columns.tensor_split(starts.nonzero()[1:, 0])
+
+
+def _refuse_bare_padding(ids: Tensor, row: int, vocabulary: Vocabulary, mask_name: str) -> None:
+    for end in (ids[:_PADDING_RUN].tolist(), ids[-_PADDING_RUN:].tolist()):
+        is_run = len(end) == _PADDING_RUN and len(set(end)) == 1
+        if is_run and (ids != end[0]).any() and end[0] in vocabulary.padding_ids:
+            raise ValueError(
+                f"row {row} looks padded (a run of id {end[0]} at one end), and padding scored as text gives wrong "
+                f"results; pass the ids with their {mask_name}, which is all ones if these tokens are real"
+            )
+
+
+def _check_limits(sequences: list[TokenSequence], vocabulary: Vocabulary) -> None:
+    if not sequences:
+        return
+    anatomy = vocabulary.anatomy
+    longest, limit = max(sequences, key=len), anatomy.max_length or MAX_LENGTH
+    if len(longest) > limit:
+        raise ValueError(
+            f"row {longest.row} has {len(longest):,} tokens, but {anatomy.name} has only {limit:,} positions; split it"
+        )
+    for extreme in map(int, torch.cat([sequence.ids for sequence in sequences]).aminmax()):
+        if extreme < 0 or (anatomy.vocabulary and extreme >= anatomy.vocabulary):
+            known = f"0 to {anatomy.vocabulary - 1}" if anatomy.vocabulary else "0 and up"
+            raise ValueError(f"token id {extreme} is outside the vocabulary of {anatomy.name} ({known})")
+
+
+def _with_decoder(sources: Batch, fields: dict[str, Any], vocabulary: Vocabulary, first_row: int) -> Batch:
+    """The decoder's sequences: `decoder_input_ids`, or else the labels, or else the input itself, shifted right."""
+    by_row = {source.row: source for source in sources.sequences}
+    if len(by_row) < len(sources.sequences):
+        raise ValueError("packed rows cannot be paired with a decoder's; pass one sequence per row")
+
+    def shifted(ids: Tensor) -> Tensor:
+        return F.pad(ids[:-1], (1, 0), value=vocabulary.decoder_start)
+
+    if fields.get("decoder_input_ids") is None and fields.get("labels") is not None:
+        labels = [row[row != -100] for row in _rows("labels", fields["labels"])]
+        fields = {"decoder_input_ids": [shifted(row) for row in labels]}
+        fields["decoder_attention_mask"] = [torch.ones_like(row) for row in fields["decoder_input_ids"]]
+    if fields.get("decoder_input_ids") is None:
+        batch = dataclasses.replace(
+            sources, sequences=[TokenSequence(shifted(s.ids), s.row, s.columns) for s in by_row.values()]
+        )
+    else:
+        batch = _split(fields, vocabulary, first_row, "decoder_")
+    if batch.rows != sources.rows or [s.row for s in batch.sequences] != list(by_row):
+        raise ValueError("each row of input_ids needs one row of decoder ids, and neither may be empty")
+    sequences = [dataclasses.replace(s, source=by_row[s.row]) for s in batch.sequences]
+    return Batch(sequences, batch.rows, batch.width, sources.width)

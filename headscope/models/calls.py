@@ -1,0 +1,123 @@
+"""One layer's attention, caught in the middle of a forward pass and ready to be measured."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from headscope_kernels.attention import Logits, Measured, Request, default_backend, load_backend
+from headscope_kernels.attention.dense import measure
+
+# Eager attention masks with a very negative number rather than -inf. Real logits stay far above these.
+_MASKED_BELOW = {torch.float16: -3e4}
+_MASKED_BELOW_DEFAULT = -1e8
+
+
+class CannotFollow(ValueError):
+    """The model does something that this route cannot reproduce exactly."""
+
+
+def _unmasked(logits: Tensor) -> Tensor:
+    return ~(logits < _MASKED_BELOW.get(logits.dtype, _MASKED_BELOW_DEFAULT))
+
+
+@dataclass
+class FusedCall:
+    """Attention that a kernel computes in the model's place."""
+
+    logits: Logits
+    v: Tensor | None  # None once the pass needs no output from this layer
+    causal: bool
+    asked_backend: str | None
+    out: Tensor | None = None
+    checksum: Tensor | None = None  # not finite if anything that was computed is not
+
+    @property
+    def backend(self) -> str:
+        return self.asked_backend or default_backend(self.logits.q.device)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self.logits.q.shape[:3], self.logits.k.shape[2]))
+
+    @property
+    def device(self) -> torch.device:
+        return self.logits.q.device
+
+    def measure(self, request: Request) -> Measured:
+        request = dataclasses.replace(request, max_weight=True) if self.v is None else request
+        self.out, measured = load_backend(self.backend)(self.logits, self.v, request)
+        witness = measured.max_weight if self.out is None else self.out
+        assert witness is not None
+        self.checksum = witness.sum(dtype=torch.float32)
+        return measured
+
+    def output(self) -> Tensor:
+        """[B, H, T, Dv]."""
+        if self.out is None:
+            self.measure(Request())
+        assert self.out is not None
+        return self.out
+
+    def viewers(self, chosen: Tensor) -> Tensor:
+        """[B, S]: how many chosen queries can see each key. `chosen` [B, T] counts how often each was chosen."""
+        first, stop = self.logits.key_ranges.long().unbind(-1)
+        if self.logits.bias is not None:
+            j = torch.arange(self.shape[3], device=self.device)
+            seen = _unmasked(self.logits.bias[:, 0]) & (j >= first[..., None]) & (j < stop[..., None])
+            return (seen * chosen[..., None]).sum(1)
+        changes = first.new_zeros(len(first), self.shape[3] + 1)
+        return changes.scatter_add(1, first, chosen.long()).scatter_add(1, stop, -chosen.long()).cumsum(1)[:, :-1]
+
+    def repeats(self, other: "Call") -> bool:
+        return isinstance(other, FusedCall) and self.logits.q is other.logits.q and self.logits.k is other.logits.k
+
+
+@dataclass
+class EagerCall:
+    """The logits that the model's own eager attention is about to pass to softmax."""
+
+    logits: Tensor  # [B, H, T, S], or [B, H, T, S + 1] with a sink's logit last
+    keys: int
+    real: Tensor  # [B, T]
+    checksum: Tensor | None = None
+    backend = "eager"
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self.logits.shape[:3], self.keys))
+
+    @property
+    def device(self) -> torch.device:
+        return self.logits.device
+
+    @property
+    def causal(self) -> bool:
+        return is_causal_mask(self.logits[..., : self.keys])
+
+    def measure(self, request: Request) -> Measured:
+        def logit_rows(positions: Tensor) -> Tensor:
+            rows = self.logits.take_along_dim(positions[:, None, :, None], 2)
+            visible = _unmasked(rows) & self.real.take_along_dim(positions, 1)[:, None, :, None]
+            rows = rows.float().where(visible, -torch.inf)
+            return F.pad(rows, (0, self.keys + 1 - rows.shape[3]), value=-torch.inf)
+
+        measured = measure(logit_rows, self.shape, self.device, dataclasses.replace(request, max_weight=True))
+        assert measured.max_weight is not None
+        self.checksum = measured.max_weight.sum()
+        return measured
+
+    def viewers(self, chosen: Tensor) -> Tensor:
+        return (_unmasked(self.logits[:, 0, :, : self.keys]) * chosen[..., None]).sum(1)
+
+    def repeats(self, other: "Call") -> bool:
+        return isinstance(other, EagerCall) and torch.equal(self.logits, other.logits)
+
+
+Call = FusedCall | EagerCall
+
+
+def is_causal_mask(bias: Tensor) -> bool:
+    return not _unmasked(bias[..., 0, 1:]).any()

@@ -1,0 +1,53 @@
+"""Each layer's output projection. Its input holds the heads' outputs side by side, which is where they are edited."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from headscope.models.structure import Anatomy
+
+_PROJECTION = re.compile(r"(attn|attention)\w*\.(\w+\.)*(o_proj|out_proj|c_proj|dense|out_lin|o|wo)$", re.IGNORECASE)
+_CROSS = re.compile(r"cross|encdec|encoder_attn", re.IGNORECASE)
+_NOT_ATTENTION = re.compile(r"linear_attn|mamba|mlp")
+
+HeadEdit = Callable[[int, Tensor], Tensor | None]  # (layer, outputs [B, T, heads, size]) -> new outputs, or None
+
+
+def output_projections(anatomy: Anatomy) -> dict[int, nn.Module]:
+    """By layer. A layer without attention has none."""
+    found = anatomy.projections
+    if found is None:
+        found = {}
+        for layer, block in enumerate(anatomy.blocks or ()):
+            for name, module in block.named_modules():
+                in_stack = bool(_CROSS.search(name)) == (anatomy.stack == "cross")
+                if _PROJECTION.search(name) and in_stack and not _NOT_ATTENTION.search(name):
+                    found.setdefault(layer, module)
+    if not found:
+        raise ValueError(
+            f"cannot edit the heads of {anatomy.name}: found no output projection of its own for each layer"
+        )
+    return found
+
+
+@contextmanager
+def editing_heads(projections: Mapping[int, nn.Module], heads: int, edit: HeadEdit) -> Iterator[None]:
+    """Passes the input of each given projection through `edit`."""
+
+    def hook(layer: int, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        joined = args[0]
+        if joined.dim() != 3 or joined.shape[2] % heads:
+            raise ValueError(
+                f"layer {layer} projects {list(joined.shape)}, which is not [batch, length, {heads} heads]"
+            )
+        edited = edit(layer, joined.unflatten(2, (heads, -1)))
+        return None if edited is None else (edited.flatten(2), *args[1:])
+
+    with ExitStack() as stack:
+        for layer, projection in projections.items():
+            stack.enter_context(projection.register_forward_pre_hook(partial(hook, layer)))
+        yield

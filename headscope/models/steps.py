@@ -1,0 +1,56 @@
+"""Where the tokens of the user's own forward pass stand: in the prompt, or after it in a KV cache."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from headscope.models.structure import Anatomy
+
+
+@dataclass
+class Step:
+    cached: int = 0  # columns before this pass's own
+    mask: Tensor | None = None  # the attention mask of the prompt, which is the last pass that had no cache to read
+    _prompt: Tensor | None = None
+
+    def prompt(self, z: Tensor) -> Tensor:
+        """[B, T]: the prompt's real tokens. `z` [B, t, ...] is any activation of the current pass."""
+        if not self.cached:
+            self._prompt = torch.ones(z.shape[:2], dtype=torch.bool) if self.mask is None else self.mask
+        if self._prompt is None:
+            raise ValueError("this pass reads a cache that was filled outside the block, so its positions are unknown")
+        return self._prompt
+
+    def current(self, laid_out: Tensor, z: Tensor) -> Tensor:
+        """The current pass's part of [B, T, ...], with zeros past the prompt."""
+        part = laid_out[:, self.cached : self.cached + z.shape[1]]
+        return torch.cat([part, part.new_zeros(len(part), z.shape[1] - part.shape[1], *part.shape[2:])], 1)
+
+
+@contextmanager
+def following_steps(anatomy: Anatomy, step: Step) -> Iterator[None]:
+    """Keeps `step` up to date, from the arguments of the module that holds the layers."""
+    holders = (module for module in anatomy.model.modules() if "config" in vars(module))
+    holder = [anatomy.model, *(m for m in holders if any(part is anatomy.blocks for part in m.modules()))]
+    # BERT's innermost holder gets a prepared mask: the innermost that takes ids gets the user's.
+    module = [m for m in holder if m is anatomy.model or "input_ids" in inspect.signature(m.forward).parameters][-1]
+    signature = inspect.signature(module.forward)
+
+    def note(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = signature.bind_partial(*args).arguments | kwargs
+        caches = [value for value in given.values() if hasattr(value, "get_seq_length")]
+        step.cached = int(caches[0].get_seq_length()) if caches else 0
+        mask = given.get("attention_mask")
+        if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
+            raise ValueError(
+                "ablation by position needs a [batch, length] attention_mask, which a static cache replaces"
+            )
+        step.mask = None if mask is None else mask.bool().cpu()
+
+    with module.register_forward_pre_hook(note, with_kwargs=True):
+        yield

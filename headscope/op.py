@@ -1,0 +1,138 @@
+"""`headscope.attention`: the fused op with named scores, and the checks of its arguments."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headscope.arguments import as_tensor, broadcast, integers, own_scores, positive_number, whole_number
+from headscope.definitions import ScorePlan, choose_scores
+from headscope_kernels.attention import Logits, default_backend, load_backend
+from headscope_kernels.attention.masks import key_ranges, mask_as_bias
+from headscope_kernels.attention.problem import check_operands
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tokens: Tensor | None = None,
+    *,
+    scores: str | Iterable[str] | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    lengths: Any = None,
+    key_lengths: Any = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    ablate: Any = None,
+    targets: Mapping[str, Any] | None = None,
+    spans: Mapping[str, tuple[Any, Any]] | None = None,
+    exclude_first: bool = False,
+    argmax: bool = False,
+    backend: str | None = None,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """softmax(softcap(scale * q k^T) + bias) v and each row's scores, in one pass with no T x T tensor.
+
+    Returns `out` [B, H, T, Dv] and a dict of float32 `rows` [B, H, T], which are NaN where a row does not count.
+    No gradient flows through it.
+
+    Args:
+        q, k, v: [B, H, T, D], [B, G, S, D] and [B, G, S, Dv], with any strides. G divides H; D and Dv are at most 256.
+        tokens: [B, T] ids, for the three scores about repeats.
+        scores: the built-in scores to compute; by default all that apply.
+        causal: False for bidirectional attention and cross-attention.
+        scale: by default 1 / sqrt(D).
+        lengths: [B] real tokens in each right-padded sequence. The output of padding is zero.
+        key_lengths: [B], for cross-attention. Giving it, or an S other than T, makes the call cross-attention.
+        window: a row sees the keys less than this many positions away.
+        softcap: logits become softcap * tanh(logits / softcap).
+        bias: broadcasts to [B, H, T, S]. Floats are added to the logits; booleans keep the keys that are True.
+        sinks: [H] logits that join each row's denominator only.
+        ablate: booleans [H], [B, H] or [B, H, T]. True zeroes that head's output; its scores are still measured.
+        targets: more scores, by name: the weight of one key per row. Positions broadcast to [B, T]; -1 means none.
+        spans: more scores, by name: the mass on the keys in (start, stop), which broadcast likewise.
+        exclude_first: measure the softmax taken without key 0. The output is unchanged.
+        argmax: add `rows["argmax"]`, the int32 key of each row's largest weight, or -1.
+        backend: "triton", "cpu" or "reference"; by default the fastest for the tensors' device.
+    """
+    check_operands(q, k, v)
+    attend = load_backend(default_backend(q.device) if backend is None else backend)
+    batch, heads, length, head_size = q.shape
+    keys, device = k.shape[2], q.device
+    cross = keys != length or key_lengths is not None
+    if cross and (causal or window is not None):
+        raise ValueError(f"cross-attention ({length} queries, {keys} keys) needs causal=False and no window")
+    if tokens is not None:
+        tokens = broadcast("tokens", integers("tokens", tokens).to(device), (batch, length), "[batch, queries]")
+    own_targets, own_spans = own_scores(targets, spans, (batch, length), device)
+    names = choose_scores(scores, [*own_targets, *own_spans], has_tokens=tokens is not None, cross=cross)
+
+    query_lengths = _lengths("lengths", lengths, batch, length, device)
+    key_lengths = _lengths("key_lengths", key_lengths, batch, keys, device) if cross else query_lengths
+    ranges = key_ranges(
+        length,
+        key_lengths,
+        causal=causal,
+        window=None if window is None else whole_number("window", window),
+        query_lengths=None if lengths is None else query_lengths,
+    )
+    logits = Logits(
+        q,
+        k,
+        ranges,
+        scale=head_size**-0.5 if scale is None else positive_number("scale", scale),
+        softcap=None if softcap is None else positive_number("softcap", softcap),
+        bias=None if bias is None else _bias(bias, q, keys),
+        sinks=None
+        if sinks is None
+        else broadcast("sinks", as_tensor("sinks", sinks).to(device).float(), (heads,), "[heads]"),
+    )
+    plan = ScorePlan(
+        names,
+        ranges[..., 1] > 0,
+        key_lengths,
+        tokens=tokens,
+        targets=own_targets,
+        spans=own_spans,
+        causal=causal,
+        exclude_first=exclude_first,
+    )
+    request = dataclasses.replace(plan.request, argmax=True) if argmax else plan.request
+    out, measured = attend(logits, v, request, None if ablate is None else _ablated(ablate, q))
+    rows = {}
+    if plan.names:
+        rows = dict(
+            zip(plan.names, plan.values(measured).where(plan.counts[:, :, None], torch.nan).unbind(), strict=True)
+        )
+    if measured.argmax is not None:
+        rows["argmax"] = measured.argmax
+    assert out is not None
+    return out, rows
+
+
+def _lengths(name: str, given: Any, batch: int, most: int, device: torch.device) -> Tensor:
+    if given is None:
+        return torch.full((batch,), most, dtype=torch.int32, device=device)
+    lengths = broadcast(name, integers(name, given), (batch,), "[batch]")
+    if lengths.min() < 0 or lengths.max() > most:
+        raise ValueError(f"{name} must be between 0 and {most}, not {lengths.tolist()}")
+    return lengths.to(device, torch.int32)
+
+
+def _bias(bias: Any, q: Tensor, keys: int) -> Tensor:
+    bias = as_tensor("bias", bias).to(q.device)
+    if bias.dtype is not torch.bool and not bias.is_floating_point():
+        raise TypeError(f"bias must be floats or booleans, not {bias.dtype}")
+    return broadcast("bias", mask_as_bias(bias), (*q.shape[:3], keys), "[batch, heads, queries, keys]")
+
+
+def _ablated(ablate: Any, q: Tensor) -> Tensor:
+    mask = as_tensor("ablate", ablate).to(q.device)
+    if mask.dtype is not torch.bool:
+        raise TypeError(f"ablate must be booleans, where True zeroes a head, not {mask.dtype}")
+    return broadcast("ablate", mask if mask.dim() > 2 else mask[..., None], q.shape[:3], "[batch, heads, queries]")

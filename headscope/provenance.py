@@ -1,0 +1,21 @@
+"""What produced a result."""
+
+import sys
+from typing import Any
+
+from headscope.models.forward import Runner
+from headscope.version import __version__
+
+
+def provenance(runner: Runner) -> dict[str, Any]:
+    anatomy = runner.anatomy
+    libraries = {name: str(sys.modules[name].__version__) for name in ("torch", "transformers") if name in sys.modules}
+    return {
+        "model": anatomy.name,
+        "revision": getattr(getattr(anatomy.model, "config", None), "_commit_hash", None),
+        "stack": anatomy.stack,
+        "dtype": str(anatomy.dtype).removeprefix("torch."),
+        "device": str(anatomy.device),
+        "backend": "+".join(sorted(runner.backends)),
+        "versions": {"headscope": __version__, **libraries},
+    }

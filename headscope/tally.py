@@ -1,0 +1,87 @@
+"""Running totals of row scores. Totals from any split of a corpus add up to those of the whole."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Tally:
+    """With s a sequence's sum of one score and c its count of rows, these are sums over the sequences."""
+
+    sums: Tensor  # s: [scores, layers, heads], float64, as are the next two
+    squares: Tensor  # s^2
+    products: Tensor  # s c
+    counts: Tensor  # c: [scores], int64, as is the next
+    sequences: Tensor  # 1 where c > 0
+    count_squares: Tensor  # c^2: [scores], float64
+    measured: Tensor  # [layers, heads] booleans
+
+    @classmethod
+    def empty(cls, scores: int, layers: int, heads: int) -> "Tally":
+        maps = torch.zeros(3, scores, layers, heads, dtype=torch.float64)
+        counts, sequences = torch.zeros(2, scores, dtype=torch.long)
+        return cls(maps[0], maps[1], maps[2], counts, sequences, counts.double(), torch.zeros(layers, heads).bool())
+
+    def add(self, sums: dict[int, Tensor], counts: Tensor) -> None:
+        """One pass: by layer, sums [scores, sequences, heads]; counts [scores, sequences]."""
+        counts = counts.cpu()
+        for heads in {s.shape[2] for s in sums.values()}:
+            layers = [layer for layer, s in sums.items() if s.shape[2] == heads]
+            s = torch.stack([sums[layer].cpu() for layer in layers], 2).double()
+            self.sums[:, layers, :heads] += s.sum(1)
+            self.squares[:, layers, :heads] += s.square().sum(1)
+            self.products[:, layers, :heads] += (s * counts[:, :, None, None]).sum(1)
+            self.measured[layers, :heads] = True
+        self.counts += counts.sum(1)
+        self.sequences += (counts > 0).sum(1)
+        self.count_squares += counts.double().square().sum(1)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(**{name: mine + vars(other)[name] for name, mine in vars(self).items()})
+
+    def _exact_means(self) -> Tensor:
+        return (self.sums / self.counts[:, None, None]).where(self.measured, torch.nan)
+
+    def means(self) -> Tensor:
+        return self._exact_means().float()
+
+    def standard_errors(self) -> Tensor:
+        """Of a ratio of sums, with sequences as the independent units: rows of one sequence are not independent."""
+        mean = self._exact_means()
+        counts, n, count_squares = (
+            x[:, None, None].double() for x in (self.counts, self.sequences, self.count_squares)
+        )
+        residuals = (self.squares - 2 * mean * self.products + mean.square() * count_squares).clamp(min=0)
+        return ((residuals * n / (n - 1)).sqrt() / counts).where(n > 1, torch.nan).float()
+
+
+@dataclass
+class Places:
+    """Each head's highest-scoring rows so far, best first: [scores, layers, heads, k]."""
+
+    values: Tensor  # -inf in a slot that no row has filled
+    rows: Tensor
+    columns: Tensor
+
+    @classmethod
+    def empty(cls, scores: int, layers: int, heads: int, k: int) -> "Places":
+        shape = (scores, layers, heads, k)
+        return cls(torch.full(shape, -torch.inf, dtype=torch.float32), torch.full(shape, -1), torch.full(shape, -1))
+
+    def add(self, layer: int, values: Tensor, rows: Tensor, columns: Tensor) -> None:
+        """Values [scores, b, heads, t], -inf where a row does not count, of the caller's rows [b] and columns [b, t]."""
+        flat = values.transpose(1, 2).flatten(2)
+        best, index = (x.cpu() for x in flat.topk(min(self.values.shape[3], flat.shape[2])))
+        here = Places(*(x[:, layer, : values.shape[2]] for x in vars(self).values()))
+        merged = here.merged(Places(best, rows[index // values.shape[3]], columns.flatten()[index]))
+        for into, new in zip(vars(here).values(), vars(merged).values(), strict=True):
+            into.copy_(new)
+
+    def merged(self, other: "Places", row_offset: int = 0) -> "Places":
+        other = dataclasses.replace(other, rows=other.rows + row_offset)
+        values, rows, columns = (torch.cat([mine, vars(other)[name]], -1) for name, mine in vars(self).items())
+        order = values.argsort(dim=-1, descending=True, stable=True)[..., : self.values.shape[-1]]
+        return Places(*(x.take_along_dim(order, -1) for x in (values, rows, columns)))

@@ -1,0 +1,48 @@
+"""The pure-PyTorch backend, which runs on any device and against which the kernels can be checked."""
+
+import torch
+from torch import Tensor
+
+from headscope_kernels.attention.dense import measure
+from headscope_kernels.attention.problem import Logits, Measured, Request, allocate_output
+
+
+@torch.no_grad()
+def attend(
+    logits: Logits, v: Tensor | None, request: Request, ablated: Tensor | None = None
+) -> tuple[Tensor | None, Measured]:
+    q, kv_heads = logits.q, logits.k.shape[1]
+    exact = torch.float64 if q.is_cpu else torch.float32
+    k = logits.k.to(exact).contiguous()
+    j = torch.arange(k.shape[2], device=q.device)
+
+    def times_kv(rows: Tensor, matrices: Tensor) -> Tensor:  # query head h reads key-value head h // (H / G)
+        product = rows.reshape(len(rows), kv_heads, -1, rows.shape[3]) @ matrices
+        return product.view(*rows.shape[:3], -1)
+
+    def logit_rows(positions: Tensor) -> Tensor:
+        index = positions[:, None, :, None]
+        scores = times_kv(q.take_along_dim(index, 2).to(exact), k.mT) * logits.scale
+        if logits.softcap:
+            scores = logits.softcap * torch.tanh(scores / logits.softcap)
+        if logits.bias is not None:
+            scores = scores + logits.bias.take_along_dim(index, 2)
+        first, stop = logits.key_ranges[:, None].take_along_dim(index, 2).split(1, -1)
+        sinks = scores.new_tensor(-torch.inf) if logits.sinks is None else logits.sinks[:, None, None].to(exact)
+        return torch.cat(
+            [scores.masked_fill((j < first) | (j >= stop), -torch.inf), sinks.expand(*scores.shape[:3], 1)], -1
+        )
+
+    shape = torch.Size((*q.shape[:3], len(j)))
+    if v is None:
+        return None, measure(logit_rows, shape, q.device, request)
+
+    out = allocate_output(q, v, q.dtype)
+    padding = j >= logits.key_ranges[..., 1].amax(1, keepdim=True)  # it may hold NaN, and 0 * NaN is NaN
+    values = v.to(exact).masked_fill(padding[:, None, :, None], 0)
+
+    def write_output(rows: slice, weights: Tensor) -> None:
+        out[:, :, rows] = times_kv(weights, values)
+
+    measured = measure(logit_rows, shape, q.device, request, write_output)
+    return out if ablated is None else out.masked_fill_(ablated[..., None], 0), measured
