@@ -1,0 +1,25 @@
+"""Batched SVD, projection and principal angles, for float32 and float64.
+
+Each backend is a module with the same five functions; `reference` documents them. Shapes are trusted here, and
+`headscope.weights.linalg` is the checked entry point, but every backend refuses values that are not finite.
+"""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+BACKENDS = ("cpu", "reference")
+
+
+@functools.cache
+def load_backend(device: torch.device, name: str | None = None) -> Any:
+    """The backend of that name. By default C++ for CPU tensors, and PyTorch for all others."""
+    if name is None:
+        name = "cpu" if device.type == "cpu" else "reference"
+    if name not in BACKENDS:
+        raise ValueError(f"unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
+    if name == "cpu" and device.type != "cpu":
+        raise ValueError(f"the 'cpu' backend takes CPU tensors, not {device} ones")
+    return importlib.import_module(f"{__name__}.{name}")
