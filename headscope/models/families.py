@@ -1,0 +1,122 @@
+"""Where each model family keeps its attention weights. A family is one row of FAMILIES.
+
+Names are those of modules, without the prefix that a task head adds (`model.`, `transformer.`).
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+Fusion = Literal["stacked", "grouped"]
+
+
+@dataclass(frozen=True)
+class Family:
+    layers: str  # the list of blocks
+    attention: str  # within a block, as are `norm` and `output_norm`
+    projections: tuple[str, ...]  # within the attention module: q, k, v, output; or fused qkv, output
+    embedding: str
+    norm: str | None  # the norm before attention, if there is one
+    final_norm: str | None
+    unembedding: tuple[str, ...] = ("lm_head",)  # whole names, as saved by any release
+    # A fused projection's rows. stacked: all q, all k, all v. grouped: for each KV head, its q heads, its k, its v.
+    fusion: Fusion | None = None
+    transposed: bool = False  # weights are [in, out], as in Conv1D
+    centred: bool = True  # LayerNorm; else RMSNorm
+    gain_offset: float = 0.0  # a norm's gain is this plus its weight
+    qk_norms: tuple[str, str] | None = None
+    qk_norm_spans_heads: bool = False
+    output_norm: str | None = None  # between attention and the residual stream
+    rope: Literal["halves", "pairs"] | None = None  # dimension i turns with i + n/2, or with its neighbour
+    partial_rope: bool = False  # the model honours partial_rotary_factor
+    embedding_maps: tuple[str, str] | None = None  # from the embedding's width to the model's, and back
+
+
+_QKV = ("q_proj", "k_proj", "v_proj")
+_LLAMA = Family(
+    "layers", "self_attn", (*_QKV, "o_proj"), "embed_tokens", "input_layernorm", "norm", centred=False, rope="halves"
+)
+_GEMMA = replace(_LLAMA, gain_offset=1.0)
+_GEMMA2 = replace(_GEMMA, output_norm="post_attention_layernorm")
+_GPTJ = Family("h", "attn", (*_QKV, "out_proj"), "wte", "ln_1", "ln_f", rope="pairs")
+_BLOOM = Family(
+    "h", "self_attention", ("query_key_value", "dense"), "word_embeddings", "input_layernorm", "ln_f", fusion="grouped"
+)
+_BERT = Family(
+    "encoder.layer",
+    "attention",
+    ("self.query", "self.key", "self.value", "output.dense"),
+    "embeddings.word_embeddings",
+    norm=None,
+    final_norm=None,
+    unembedding=("cls.predictions.decoder", "lm_head.decoder", "vocab_projector"),
+)
+
+FAMILIES = {
+    "bert": _BERT,
+    "bloom": _BLOOM,
+    "distilbert": replace(_BERT, layers="transformer.layer", projections=("q_lin", "k_lin", "v_lin", "out_lin")),
+    "falcon": replace(_BLOOM, rope="halves"),
+    "gemma": _GEMMA,
+    "gemma2": _GEMMA2,
+    "gemma3_text": replace(_GEMMA2, qk_norms=("q_norm", "k_norm")),
+    "gpt2": Family("h", "attn", ("c_attn", "c_proj"), "wte", "ln_1", "ln_f", fusion="stacked", transposed=True),
+    "gpt_neo": replace(_GPTJ, attention="attn.attention", rope=None),
+    "gpt_neox": Family(
+        "layers",
+        "attention",
+        ("query_key_value", "dense"),
+        "embed_in",
+        "input_layernorm",
+        "final_layer_norm",
+        unembedding=("lm_head", "embed_out"),
+        fusion="grouped",
+        rope="halves",
+        partial_rope=True,
+    ),
+    "gpt_oss": _LLAMA,
+    "gptj": _GPTJ,
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "mixtral": _LLAMA,
+    "mpt": Family("blocks", "attn", ("Wqkv", "out_proj"), "wte", "norm_1", "norm_f", fusion="stacked"),
+    "olmo2": replace(
+        _LLAMA,
+        norm=None,
+        qk_norms=("q_norm", "k_norm"),
+        qk_norm_spans_heads=True,
+        output_norm="post_attention_layernorm",
+    ),
+    "opt": Family(
+        "layers", "self_attn", (*_QKV, "out_proj"), "embed_tokens", "self_attn_layer_norm", "final_layer_norm"
+    ),
+    "phi": replace(_LLAMA, projections=(*_QKV, "dense"), final_norm="final_layernorm", centred=True, partial_rope=True),
+    "phi3": replace(_LLAMA, projections=("qkv_proj", "o_proj"), fusion="stacked", partial_rope=True),
+    "qwen2": _LLAMA,
+    "qwen3": replace(_LLAMA, qk_norms=("q_norm", "k_norm")),
+    "roberta": _BERT,
+    "smollm3": _LLAMA,
+}
+
+
+def family_of(config: Any) -> Family:
+    """The row of this config's model type, with the changes that its options make."""
+    kind = config.model_type
+    if kind not in FAMILIES:
+        raise ValueError(
+            f"the weight layout of {kind!r} models is not known; pass the tensors to HeadWeights.from_tensors, "
+            f"or use one of {', '.join(FAMILIES)}"
+        )
+    family = FAMILIES[kind]
+    if kind == "falcon" and config.alibi:
+        family = replace(family, rope=None)
+    if kind == "falcon" and config.new_decoder_architecture and config.num_ln_in_parallel_attn in (None, 2):
+        family = replace(family, norm="ln_attn")
+    if kind == "opt" and not config.do_layer_norm_before:
+        family = replace(family, norm=None, final_norm=None)
+    if kind == "opt" and config._remove_final_layer_norm:
+        family = replace(family, final_norm=None)
+    if kind == "opt" and config.word_embed_proj_dim != config.hidden_size:
+        family = replace(family, embedding_maps=("project_in", "project_out"))
+    if kind == "phi" and config.qk_layernorm:
+        family = replace(family, qk_norms=("q_layernorm", "k_layernorm"))
+    return family

@@ -1,0 +1,192 @@
+"""Every head's weights and its two circuits, for row vectors: QK = W_Q W_K^T and OV = W_V W_O."""
+
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from headscope.heads import Head, HeadLike, check_heads
+from headscope.models.loading import ModelLike
+from headscope.models.weight_layout import PARTS, open_layout
+from headscope.models.weight_reader import FoldNorm, WeightReader
+from headscope.weights.checks import check_choice, check_floats
+from headscope.weights.factored import Factored, LayeredFactored, stack_layers
+from headscope_kernels.linalg.memory import allocate
+
+CIRCUITS = ("QK", "OV")
+
+
+class Source(Protocol):
+    """Where the weights come from; `WeightReader` gives the shapes."""
+
+    def rows(self, part: str, layer: int) -> Tensor: ...
+    def bias(self, part: str, layer: int) -> Tensor: ...
+    def vocabulary(self, side: Literal["E", "U"]) -> Iterator[Tensor]: ...
+
+
+def _all_layers(method: str, part: str, shape: str) -> Any:
+    def read(self: "HeadWeights") -> Tensor:
+        return stack_layers(self.layers, lambda layer: getattr(self, method)(part, layer))
+
+    return property(read, doc=f"{shape}. It reads every layer; `{method}({part!r}, layer)` reads one.")
+
+
+@dataclass(frozen=True, eq=False)
+class HeadWeights:
+    """Made by `head_weights` or `from_tensors`. It holds no weights: each use reads the layers that it needs.
+
+    Tensors are float32 copies, over query heads; heads that share a KV head repeat its W_K and W_V.
+    """
+
+    layers: int
+    heads: int
+    d_model: int
+    d_head: int
+    source: Source = field(repr=False)
+    name: str = ""  # the hub name or folder, if known
+
+    W_Q = _all_layers("matrix", "Q", "[layers, heads, d_model, d_head]")
+    W_K = _all_layers("matrix", "K", "[layers, heads, d_model, d_head]")
+    W_V = _all_layers("matrix", "V", "[layers, heads, d_model, d_head]")
+    W_O = _all_layers("matrix", "O", "[layers, heads, d_head, d_model]")
+    b_Q = _all_layers("bias", "Q", "[layers, heads, d_head]")
+    b_K = _all_layers("bias", "K", "[layers, heads, d_head]")
+    b_V = _all_layers("bias", "V", "[layers, heads, d_head]")
+    b_O = _all_layers("bias", "O", "[layers, d_model]")
+
+    @property
+    def W_E(self) -> Tensor:
+        """The embedding, [vocabulary, d_model]."""
+        return torch.cat(list(self.source.vocabulary("E")))
+
+    @property
+    def W_U(self) -> Tensor:
+        """The unembedding, [d_model, vocabulary]."""
+        return torch.cat(list(self.source.vocabulary("U"))).T
+
+    @property
+    def qk(self) -> Factored:
+        """W_Q W_K^T, [layers, heads, d_model, d_model]: query @ qk @ key is the logit before scaling and biases."""
+        return self._layered("QK")
+
+    @property
+    def ov(self) -> Factored:
+        """W_V W_O, [layers, heads, d_model, d_model]: x @ ov is what the head writes when it attends to x."""
+        return self._layered("OV")
+
+    def matrix(self, part: str, layer: int) -> Tensor:
+        """One layer of W_Q, W_K, W_V or W_O, for the part "Q", "K", "V" or "O"."""
+        rows = self._per_head(self.source.rows(part, self._check(part, layer))).clone()
+        return rows if part == "O" else rows.mT
+
+    def bias(self, part: str, layer: int) -> Tensor:
+        """One layer of b_Q, b_K, b_V or b_O. Zeros where the model has none."""
+        bias = self.source.bias(part, self._check(part, layer))
+        return (bias if part == "O" else self._per_head(bias)).clone()
+
+    @classmethod
+    def from_tensors(
+        cls, W_Q: Tensor, W_K: Tensor, W_V: Tensor, W_O: Tensor, *, W_E: Tensor | None = None, W_U: Tensor | None = None
+    ) -> "HeadWeights":
+        """From a copy of your own weights, shaped as the properties of these names are.
+
+        W_K and W_V may have fewer heads, each shared by consecutive query heads. Fold RoPE into W_Q yourself.
+        """
+        given = {"Q": W_Q, "K": W_K, "V": W_V, "O": W_O, "E": W_E, "U": W_U}
+        tensors = {part: check_floats(f"W_{part}", each, 0) for part, each in given.items() if each is not None}
+        if W_Q.dim() != 4 or not W_Q.numel():
+            raise ValueError(f"W_Q must be [layers, heads, d_model, d_head], not {list(W_Q.shape)}")
+        layers, heads, d_model, d_head = W_Q.shape
+        kv_heads = W_K.shape[1] if W_K.dim() == 4 and W_K.shape[1] and heads % W_K.shape[1] == 0 else heads
+        tokens = W_E.shape[:1] if W_E is not None else W_U.shape[-1:] if W_U is not None else ()
+        shared = [layers, kv_heads, d_model, d_head]
+        shapes = {"K": shared, "V": shared, "O": [layers, heads, d_head, d_model]}
+        for part, shape in {**shapes, "E": [*tokens, d_model], "U": [d_model, *tokens]}.items():
+            if part in tensors and list(tensors[part].shape) != shape:
+                raise ValueError(f"to fit W_Q, W_{part} must have the shape {shape}, not {list(tensors[part].shape)}")
+        rows = {part: each if part in "OE" else each.mT for part, each in tensors.items()}
+        copies = {part: each.to(W_Q.device, torch.float32, copy=True) for part, each in rows.items()}
+        return cls(layers, heads, d_model, d_head, _Given(copies))
+
+    def _check(self, part: str, layer: int) -> int:
+        check_choice("part", part, PARTS)
+        if not 0 <= operator.index(layer) < self.layers:
+            raise ValueError(f"unknown layer {layer}: the model has layers 0 to {self.layers - 1}")
+        return operator.index(layer)
+
+    def _per_head(self, tensor: Tensor) -> Tensor:
+        return tensor if len(tensor) == self.heads else tensor.repeat_interleave(self.heads // len(tensor), dim=0)
+
+    def _layered(self, circuit: str) -> Factored:
+        shape = torch.Size([self.layers, self.heads, self.d_model, self.d_model])
+        return LayeredFactored(lambda layer: layer_circuit(self, circuit, layer), shape)
+
+
+@dataclass(frozen=True)
+class _Given:
+    tensors: dict[str, Tensor]
+
+    def rows(self, part: str, layer: int) -> Tensor:
+        return self.tensors[part][layer]
+
+    def bias(self, part: str, layer: int) -> Tensor:
+        rows = self.rows(part, layer)
+        return rows.new_zeros(rows.shape[2:] if part == "O" else rows.shape[:2])
+
+    def vocabulary(self, side: str) -> Iterator[Tensor]:
+        if side not in self.tensors:
+            raise ValueError(f"these weights have no W_{side}; pass it to HeadWeights.from_tensors")
+        yield self.tensors[side]
+
+
+def head_weights(
+    model: ModelLike,
+    *,
+    fold_norm: FoldNorm = False,
+    rope_distance: int | None = None,
+    device: str | torch.device = "cpu",
+    revision: str | None = None,
+) -> HeadWeights:
+    """The attention weights of a loaded model, or of a hub name or folder, read without building the model.
+
+    fold_norm: True folds the norm before attention into W_Q, W_K, W_V and their biases, and the final norm into W_U.
+        "all" also folds the gains of norms on q, on k and on attention's output. Post-norm models stay as they are.
+    rope_distance: turns W_Q and b_Q as RoPE does for a query this many positions after its key.
+    device: where the weights are put and the analyses run.
+    """
+    check_choice("fold_norm", fold_norm, (False, True, "all"))
+    if rope_distance is not None and not hasattr(rope_distance, "__index__"):
+        raise TypeError(f"rope_distance must be a whole number of positions or None, not {rope_distance!r}")
+    layout = open_layout(model, revision)
+    reader = WeightReader(layout, fold_norm, rope_distance, torch.device(device))
+    return HeadWeights(layout.layers, layout.heads, layout.d_model, layout.d_head, reader, layout.name)
+
+
+def check_weights(weights: Any) -> None:
+    if not isinstance(weights, HeadWeights):
+        raise TypeError(f"expected the result of headscope.head_weights(model), not {type(weights).__name__}")
+
+
+def chosen_heads(weights: HeadWeights, heads: Iterable[HeadLike] | None) -> list[Head]:
+    """The heads given, checked, or all of them."""
+    if heads is None:
+        return [Head(layer, head) for layer in range(weights.layers) for head in range(weights.heads)]
+    return check_heads(heads, weights.layers, weights.heads)
+
+
+def layer_circuit(weights: HeadWeights, circuit: str, layer: int, heads: list[int] | None = None) -> Factored:
+    """The QK or OV circuits of some heads of a layer. They may share memory with the model."""
+    reads, writes = (weights.source.rows(part, layer) for part in ("QK" if circuit == "QK" else "VO"))
+    return Factored(pick_heads(weights, reads, heads).mT, pick_heads(weights, writes, heads))
+
+
+def pick_heads(weights: HeadWeights, rows: Tensor, heads: list[int] | None) -> Tensor:
+    """What these query heads use of rows [heads or KV heads, ...]."""
+    heads = list(range(weights.heads)) if heads is None else heads
+    picked = [head * len(rows) // weights.heads for head in heads]
+    if picked == list(range(len(rows))):
+        return rows
+    return torch.stack([rows[index] for index in picked], out=allocate(rows, (len(picked), *rows.shape[1:])))

@@ -1,0 +1,75 @@
+"""Editing some heads' weights for the length of a `with` block.
+
+Only the named heads change, biases stay, and the weights come back bit for bit, also after an exception. Where heads
+share a KV head, the layer's KV heads are expanded for that time, so a KV cache cannot cross the block's edge.
+"""
+
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+from headscope.heads import Head, HeadLike, check_heads
+from headscope.models.weight_edits import editable_layout, edited, head_rows
+from headscope.weights.checks import check_choice, check_floats
+from headscope.weights.circuits import CIRCUITS
+from headscope.weights.linalg import project
+
+_SIDES = {"key": "K", "output": "O"}
+
+
+@contextmanager
+def project_heads(
+    model: nn.Module, heads: Iterable[HeadLike], basis: Tensor, keep: bool = False, *, side: str = "key"
+) -> Iterator[None]:
+    """Removes a subspace from what these heads read through their keys, or with `keep` all but that subspace.
+
+    basis: orthonormal columns, [d_model, rank], as from `bridge_subspace`.
+    side: "key" projects W_K, and "output" projects W_O, which is what the heads write.
+    """
+    check_choice("side", side, tuple(_SIDES))
+    check_choice("keep", keep, (False, True))
+    layout, part = editable_layout(model), _SIDES[side]
+    basis = check_floats("basis", basis, 0)
+    if basis.dim() != 2 or len(basis) != layout.d_model:
+        raise ValueError(f"basis must have the shape [{layout.d_model}, rank], not {list(basis.shape)}")
+    edits = {}
+    for head in check_heads(heads, layout.layers, layout.heads):
+        rows = head_rows(layout, part, head)
+        edits[head] = {part: project(rows, basis.to(rows.device), keep=keep)}
+    with edited(model, layout, edits):
+        yield
+
+
+@contextmanager
+def shuffle_heads(
+    model: nn.Module, heads: Iterable[HeadLike], circuit: str, *, inside: bool = True, seed: int = 0
+) -> Iterator[dict[Head, Head]]:
+    """Gives each of these heads another head's W_Q and W_K (circuit "QK") or W_V and W_O ("OV").
+
+    With `inside` they swap among themselves, and none keeps its own; otherwise each takes those of a random head
+    from outside the group. Yields {head: the head whose weights it now has}.
+    """
+    check_choice("circuit", circuit, CIRCUITS)
+    layout = editable_layout(model)
+    group = check_heads(heads, layout.layers, layout.heads)
+    everyone = [Head(layer, head) for layer in range(layout.layers) for head in range(layout.heads)]
+    others = None if inside else [head for head in everyone if head not in group]
+    donors = dict(zip(group, _draw_donors(group, others, random.Random(seed)), strict=True))
+    edits = {head: {part: head_rows(layout, part, donor) for part in circuit} for head, donor in donors.items()}
+    with edited(model, layout, edits):
+        yield donors
+
+
+def _draw_donors(group: list[Head], others: list[Head] | None, draw: random.Random) -> list[Head]:
+    if others is not None:
+        if not others:
+            raise ValueError("the group holds every head, so none is left outside it; name fewer heads")
+        return draw.sample(others, len(group)) if len(others) >= len(group) else draw.choices(others, k=len(group))
+    if len(group) == 1:
+        raise ValueError(f"shuffling inside a group takes at least 2 heads, not only {group[0]}")
+    while True:  # about e draws
+        donors = draw.sample(group, len(group))
+        if all(donor != head for donor, head in zip(donors, group, strict=True)):
+            return donors

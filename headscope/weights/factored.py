@@ -1,0 +1,148 @@
+"""Matrices that are kept as a product of two thin ones."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from headscope.weights.checks import check_alike, check_floats
+from headscope.weights.linalg import SVD, as_batch, empty_svd, fill_svd
+from headscope_kernels.linalg import load_backend
+from headscope_kernels.linalg.memory import allocate
+
+
+class Factored:
+    """left [..., m, k] @ right [..., k, n]. Only `dense` forms the product. Indexing picks from the batch."""
+
+    def __init__(self, left: Tensor, right: Tensor) -> None:
+        left, right = check_alike(check_floats("left", left, 2), check_floats("right", right, 2))
+        if left.shape[:-2] != right.shape[:-2] or left.shape[-1] != right.shape[-2]:
+            raise ValueError(f"factors are [..., m, k] and [..., k, n], not {list(left.shape)} and {list(right.shape)}")
+        self._left, self._right = left, right
+
+    @property
+    def left(self) -> Tensor:
+        return self._left
+
+    @property
+    def right(self) -> Tensor:
+        return self._right
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.left.shape[:-1] + self.right.shape[-1:]
+
+    @property
+    def T(self) -> "Factored":
+        return Factored(self.right.mT, self.left.mT)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> "Factored":
+        index = (*(index if isinstance(index, tuple) else (index,)), slice(None), slice(None))
+        if not any(each is ... for each in index):
+            index = (*index[:-2], ..., *index[-2:])
+        return Factored(self.left[index], self.right[index])
+
+    def __repr__(self) -> str:
+        return f"Factored({list(self.shape)})"
+
+    def dense(self) -> Tensor:
+        return self._map(lambda part: part.left @ part.right)
+
+    def svd(self, rank: int | None = None, *, backend: str | None = None) -> SVD:
+        """The thin SVD, with min(m, k, n) values, or its top `rank`."""
+        result = None
+        for place, part in self._parts():
+            result = result or empty_svd(part.left, self.shape, _full_rank(part), rank)
+            fill_svd(part.left, part.right, [each[place] for each in result], backend)
+        return cast(SVD, result)
+
+    def svdvals(self, *, backend: str | None = None) -> Tensor:
+        """The singular values alone, [..., min(m, k, n)]."""
+
+        def values(part: Factored) -> Tensor:
+            result = part.left.new_empty((*part.shape[:-2], _full_rank(part)))
+            fill_svd(part.left, part.right, [result], backend)
+            return result
+
+        return self._map(values)
+
+    def norm(self) -> Tensor:
+        """The Frobenius norms, [...]."""
+        return self._map(lambda part: torch.linalg.matrix_norm(r_factor(part.left) @ part.right))
+
+    def _parts(self) -> Iterator[tuple[Any, "Factored"]]:
+        """The pieces that are in memory at one time, each after its index."""
+        yield ..., self
+
+    def _map(self, function: Callable[["Factored"], Tensor]) -> Tensor:
+        return function(self)
+
+
+class LayeredFactored(Factored):
+    """[layers, heads, d, d], of which one layer at a time is read. `layer` may give views of a model's weights."""
+
+    def __init__(self, layer: Callable[[int], Factored], shape: torch.Size) -> None:
+        self._layer, self._shape = layer, shape
+
+    @property
+    def left(self) -> Tensor:
+        return self._map(lambda part: part.left)
+
+    @property
+    def right(self) -> Tensor:
+        return self._map(lambda part: part.right)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._shape
+
+    @property
+    def T(self) -> Factored:
+        return LayeredFactored(lambda layer: self._layer(layer).T, self._shape)
+
+    def __getitem__(self, index: Any) -> Factored:
+        # The index is applied to the heads' numbers, which tells what to read.
+        layers, heads = self._shape[:2]
+        chosen = torch.arange(layers * heads).view(layers, heads)[index]
+        if chosen.dim() == 2 and chosen.numel() and (chosen // heads == chosen[:, :1] // heads).all():
+            rows = chosen.tolist()
+            return LayeredFactored(lambda row: self._pick(torch.tensor(rows[row])), chosen.shape + self._shape[2:])
+        return self._pick(chosen)
+
+    def _pick(self, chosen: Tensor) -> Factored:
+        layers, heads = chosen // self._shape[1], chosen % self._shape[1]
+        factors: list[Tensor] = []
+        for layer in layers.unique().tolist() or [0]:
+            part, here = self._layer(layer), layers == layer
+            factors = factors or [each.new_empty(chosen.shape + each.shape[1:]) for each in (part.left, part.right)]
+            factors[0][here], factors[1][here] = part.left[heads[here]], part.right[heads[here]]
+        return Factored(*factors)
+
+    def _parts(self) -> Iterator[tuple[Any, Factored]]:
+        return enumerate(map(self._layer, range(len(self))))
+
+    def _map(self, function: Callable[[Factored], Tensor]) -> Tensor:
+        return stack_layers(len(self), lambda layer: function(self._layer(layer)))
+
+
+def stack_layers(layers: int, function: Callable[[int], Tensor]) -> Tensor:
+    """The function's results for all layers, without holding them twice."""
+    first = function(0)
+    stack = allocate(first, (layers, *first.shape))
+    for layer in range(layers):
+        stack[layer] = function(layer) if layer else first
+    return stack
+
+
+def _full_rank(product: Factored) -> int:
+    return min(*product.left.shape[-2:], product.right.shape[-1])
+
+
+def r_factor(matrices: Tensor) -> Tensor:
+    """For A [..., m, k], a small R with |A X| = |R X| for every X."""
+    r = load_backend(matrices.device).r_factor(as_batch(matrices))
+    return r.reshape(matrices.shape[:-2] + r.shape[1:])

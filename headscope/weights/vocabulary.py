@@ -1,0 +1,82 @@
+"""Circuits seen through the embedding and the unembedding: the direct path, which skips all other layers."""
+
+from typing import Any, Literal
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from headscope.heads import HeadLike, check_heads
+from headscope.models.loading import load_tokenizer
+from headscope.progress import progress_bar
+from headscope.weights.checks import check_choice, check_count
+from headscope.weights.circuits import CIRCUITS, HeadWeights, check_weights, layer_circuit
+from headscope_kernels.linear import linear
+
+
+def eigenvalue_copying_scores(weights: HeadWeights, *, progress: bool = True) -> Tensor:
+    """The sum of the eigenvalues of W_E OV W_U over the sum of their moduli (Elhage et al. 2021), [layers, heads].
+
+    It is 1 for a head that raises the logit of the token that it attends to, and -1 for one that lowers it.
+    """
+    check_weights(weights)
+    blocks = zip(weights.source.vocabulary("U"), weights.source.vocabulary("E"), strict=True)
+    products = (linear(embedding.T.contiguous(), unembedding.T) for unembedding, embedding in blocks)
+    round_trip = sum(products, next(products))  # (W_U W_E)^T
+    scores = []
+    for layer in progress_bar("eigenvalues", "layer", show=progress, steps=range(weights.layers)):
+        ov = layer_circuit(weights, "OV", layer)
+        small = linear(ov.right.contiguous(), round_trip) @ ov.left  # W_O W_U W_E W_V has the same eigenvalues
+        if not small.isfinite().all():
+            raise ValueError(f"the embeddings or the weights of layer {layer} hold NaN or infinity")
+        values = torch.linalg.eigvals(small.cpu().double())
+        scores.append((values.real.sum(-1) / values.abs().sum(-1)).nan_to_num(0.0))
+    return torch.stack(scores).float()
+
+
+def singular_tokens(
+    weights: HeadWeights,
+    head: HeadLike,
+    circuit: str = "OV",
+    *,
+    directions: int = 3,
+    top: int = 10,
+    tokenizer: Any = None,
+) -> pd.DataFrame:
+    """The `top` tokens that each of a head's strongest singular directions reads and writes, one to a row.
+
+    The column `role` is "reads" or "writes" for OV, and "query" or "key" for QK. A direction's two ends, `sign` 1 and
+    -1, are listed apart; tokens of one end go together. `token` is None where no tokenizer is given or found.
+    """
+    check_weights(weights)
+    check_choice("circuit", circuit, CIRCUITS)
+    [(layer, index)] = check_heads([head], weights.layers, weights.heads)
+    directions = check_count("directions", directions, min(weights.d_head, weights.d_model), "the size of a head")
+    top = check_count("top", top)
+    tokenizer = _find_tokenizer(weights.name) if tokenizer is None else tokenizer
+    u, s, vh = layer_circuit(weights, circuit, layer, [index])[0].svd(directions)
+    if circuit == "OV":
+        roles = {"reads": _on_tokens(weights, "E", u), "writes": _on_tokens(weights, "U", vh.T)}
+    else:
+        roles = {"query": _on_tokens(weights, "E", u), "key": _on_tokens(weights, "E", vh.T)}
+    rows = []
+    for direction, value in enumerate(s.tolist()):
+        for sign in (1, -1):
+            for role, products in roles.items():
+                known = products[: None if tokenizer is None else len(tokenizer), direction]  # the rest is padding
+                best = (sign * known).topk(min(top, len(known)))
+                for weight, token in zip(best.values.tolist(), best.indices.tolist(), strict=True):
+                    text = None if tokenizer is None else tokenizer.decode([token])
+                    rows.append((direction, value, sign, role, token, text, weight))
+    return pd.DataFrame(rows, columns=["direction", "singular_value", "sign", "role", "token_id", "token", "weight"])
+
+
+def _on_tokens(weights: HeadWeights, side: Literal["E", "U"], columns: Tensor) -> Tensor:
+    return torch.cat([block @ columns for block in weights.source.vocabulary(side)])
+
+
+def _find_tokenizer(name: str) -> Any:
+    try:
+        return load_tokenizer(name) if name else None
+    except ValueError:
+        return None
