@@ -7,6 +7,7 @@ from torch import Tensor
 
 from headscope.definitions import unknown_score
 from headscope.heads import Head, check_heads, rank_heads
+from headscope.plottable import Plottable
 
 if TYPE_CHECKING:
     import pandas
@@ -19,7 +20,7 @@ class UnknownScore(KeyError, ValueError):
         return self.args[0]
 
 
-class HeadValues(Mapping[str, Tensor]):
+class HeadValues(Mapping[str, Tensor], Plottable):
     """name -> float32 [layers, heads], NaN where a head was not measured. `info` says what produced the numbers."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__

@@ -14,6 +14,7 @@ from headscope.batches.sequences import Batch, MicroBatch
 from headscope.heads import Head, HeadLike, as_head, check_heads
 from headscope.models.calls import Call
 from headscope.models.structure import Anatomy
+from headscope.plottable import Plottable
 from headscope_kernels.attention import Pattern, PatternRequest
 
 MAX_TOP_KEYS = 128
@@ -35,7 +36,7 @@ class TopKeys(NamedTuple):
     keys: Tensor  # columns of the batch; -1 where the weight is 0
 
 
-class PatternMaps(dict[Head, Any]):
+class PatternMaps(dict[Head, Any], Plottable):
     """Head -> its pattern. `kind` is "weights" (of `pool` x `pool` blocks), "top_keys" or "received".
 
     `ids` [B, T] are the keys' tokens, and `queries` [B, Q] the column of each query; both hold -1 for padding.

@@ -12,7 +12,7 @@ def provenance(runner: Runner) -> dict[str, Any]:
     libraries = {name: str(sys.modules[name].__version__) for name in ("torch", "transformers") if name in sys.modules}
     return {
         "model": anatomy.name,
-        "revision": getattr(getattr(anatomy.model, "config", None), "_commit_hash", None),
+        "revision": getattr(anatomy.model, "headscope_revision", None),
         "stack": anatomy.stack,
         "dtype": str(anatomy.dtype).removeprefix("torch."),
         "device": str(anatomy.device),

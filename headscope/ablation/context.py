@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from headscope.ablation.replacement import Replacement, head_outputs, replace_heads
 from headscope.ablation.spec import check_mask_rows, head_mask, masked_layers
-from headscope.batches.positions import chosen_positions
+from headscope.batches.positions import chosen_positions, is_mask
 from headscope.batches.sequences import Batch, micro_batches
-from headscope.models.forward import Runner
+from headscope.models.forward import IN_OUR_PASS, Runner
 from headscope.models.projections import editing_heads, output_projections
 from headscope.models.steps import Step, following_steps
 from headscope.models.survey import anatomy_of
@@ -46,14 +46,21 @@ def ablate(
     if not isinstance(model, nn.Module):
         raise TypeError(f"ablate changes a loaded model, not a {type(model).__name__}; see headscope.load_model")
     anatomy = anatomy_of(model, stack)
-    mask = head_mask(heads, anatomy)
-    layers, projections = masked_layers(mask), output_projections(anatomy)
+    projections = output_projections(anatomy)
+    mask = head_mask(heads, anatomy, projections)
+    layers = masked_layers(mask)
+    by_row = len(mask) > 1 or mode == "resample" or (positions is not None and is_mask(positions))
     runner = Runner(anatomy)
     replacement = Replacement(mode, reference, layers, runner, Vocabulary(anatomy, tokenizer), Batch([], 0, 0))
     corrupted = _corrupted_outputs(runner, replacement.corrupted, layers) if mode == "resample" else None
     step = Step()
 
     def edit(layer: int, z: Tensor) -> Tensor:
+        if by_row and IN_OUR_PASS.get():
+            raise ValueError(
+                "this ablation follows the rows of your own batch, which headscope's calls reorder; hand it to the "
+                "call itself, as in score_heads(..., ablate=Ablation(...))"
+            )
         check_mask_rows(mask, len(z))
         chosen, new = mask[:, None, layer], replacement.on(None).get(layer)
         if positions is not None or corrupted is not None:

@@ -1,7 +1,7 @@
 """Which heads to ablate, where, and with what; and applying that to headscope's own passes."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +39,7 @@ def as_ablation(ablate: Any) -> Ablation:
     return ablate if isinstance(ablate, Ablation) else Ablation(ablate)
 
 
-def head_mask(heads: Any, anatomy: Anatomy) -> Tensor:
+def head_mask(heads: Any, anatomy: Anatomy, attention_layers: Iterable[int]) -> Tensor:
     """[B, layers, heads] or [1, layers, heads], True where ablated, from a list of heads or a mask."""
     shape = (anatomy.layers, anatomy.heads)
     if isinstance(heads, Tensor | np.ndarray):
@@ -55,7 +55,7 @@ def head_mask(heads: Any, anatomy: Anatomy) -> Tensor:
         mask = torch.zeros(1, *shape, dtype=torch.bool)
         for layer, head in check_heads(heads, *shape):
             mask[0, layer, head] = True
-    if without := set(masked_layers(mask)) - set(output_projections(anatomy)):
+    if without := set(masked_layers(mask)) - set(attention_layers):
         raise ValueError(f"layer {min(without)} of {anatomy.name} has no attention heads to ablate")
     return mask
 
@@ -83,10 +83,11 @@ class PassAblation:
 
     def __init__(self, ablation: Ablation, runner: Runner, vocabulary: Vocabulary, batch: Batch) -> None:
         self._anatomy = runner.anatomy
-        self._mask = head_mask(ablation.heads, self._anatomy)
+        projections = output_projections(self._anatomy)
+        self._mask = head_mask(ablation.heads, self._anatomy, projections)
         check_mask_rows(self._mask, batch.rows)
         self._positions = ablated_positions(ablation.positions, batch)
-        layers, projections = masked_layers(self._mask), output_projections(self._anatomy)
+        layers = masked_layers(self._mask)
         self._projections = {layer: projections[layer] for layer in layers}
         self._replacement = Replacement(ablation.mode, ablation.reference, layers, runner, vocabulary, batch)
 

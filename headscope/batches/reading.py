@@ -151,14 +151,23 @@ def _split(fields: dict[str, Any], vocabulary: Vocabulary, first_row: int, prefi
 
     sequences = []
     others = map(beside_ids, ("attention_mask", "position_ids", "token_type_ids"))
-    for row, (row_ids, mask, positions, types) in enumerate(zip(ids, *others, strict=True), first_row):
+    # Labels of another shape are those of a classifier or a decoder.
+    per_token = vocabulary.anatomy.stack is None and _fits(fields.get("labels"), ids)
+    labels = beside_ids("labels") if per_token else [None] * len(ids)
+    for row, (row_ids, mask, positions, *extras) in enumerate(zip(ids, *others, labels, strict=True), first_row):
         if mask is None:
             _refuse_bare_padding(row_ids, row, vocabulary, f"{prefix}attention_mask")
         columns = torch.arange(len(row_ids)) if mask is None else mask.nonzero()[:, 0]
         for part in _unpack(columns, positions, row) if len(columns) else ():
-            sequences.append(TokenSequence(row_ids[part], row, part, None if types is None else types[part]))
+            types, part_labels = (x if x is None else x[part] for x in extras)
+            sequences.append(TokenSequence(row_ids[part], row, part, types, part_labels))
     _check_limits(sequences, vocabulary)
     return Batch(sequences, len(ids), max(map(len, ids), default=0))
+
+
+def _fits(labels: Any, ids: list[Tensor]) -> bool:
+    rows = {1: [labels], 2: labels}.get(_depth(labels), [])
+    return [-1 if isinstance(row, str) else len(row) for row in rows] == [len(row) for row in ids]
 
 
 def _unpack(columns: Tensor, positions: Tensor | None, row: int) -> tuple[Tensor, ...]:
@@ -191,10 +200,7 @@ def _check_limits(sequences: list[TokenSequence], vocabulary: Vocabulary) -> Non
         raise ValueError(
             f"row {longest.row} has {len(longest):,} tokens, but {anatomy.name} has only {limit:,} positions; split it"
         )
-    for extreme in map(int, torch.cat([sequence.ids for sequence in sequences]).aminmax()):
-        if extreme < 0 or (anatomy.vocabulary and extreme >= anatomy.vocabulary):
-            known = f"0 to {anatomy.vocabulary - 1}" if anatomy.vocabulary else "0 and up"
-            raise ValueError(f"token id {extreme} is outside the vocabulary of {anatomy.name} ({known})")
+    vocabulary.check(torch.cat([sequence.ids for sequence in sequences]))
 
 
 def _with_decoder(sources: Batch, fields: dict[str, Any], vocabulary: Vocabulary, first_row: int) -> Batch:

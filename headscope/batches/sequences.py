@@ -22,6 +22,7 @@ class TokenSequence:
     row: int  # counted through all batches of a stream
     columns: Tensor  # [n]
     token_types: Tensor | None = None
+    labels: Tensor | None = None
     source: "TokenSequence | None" = None  # what the encoder reads, where these ids go to a decoder
 
     def __len__(self) -> int:

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,13 +16,14 @@ from headscope.arguments import check_fits
 from headscope.models.calls import Call, CannotFollow, FusedCall
 from headscope.models.interception import Interception
 from headscope.models.interface import fused_attention, implementation
-from headscope.models.patching import evaluating, replaced_forwards
+from headscope.models.patching import evaluating, replaced
 from headscope.models.speedups import faster_forwards
 from headscope.models.structure import Anatomy
 from headscope_kernels.attention import BACKENDS
 
 # A pass changes modules, configs and transformers' registry, all of which threads share.
 MODEL_LOCK = threading.RLock()
+IN_OUR_PASS = ContextVar("IN_OUR_PASS", default=False)  # where rows are sorted, split and padded anew
 
 Inputs = dict[str, Tensor]  # a model's keyword arguments, padded on the right, with an attention mask
 Observer = Callable[[int, Call], None]
@@ -37,9 +39,10 @@ def prepared(model: nn.Module) -> Iterator[list[nn.Module]]:
     with MODEL_LOCK, ExitStack() as stack:
         modules = list(model.modules())
         stack.enter_context(evaluating(modules))
-        stack.enter_context(replaced_forwards(faster_forwards(modules)))
+        stack.enter_context(replaced("forward", faster_forwards(modules)))
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.callback(IN_OUR_PASS.reset, IN_OUR_PASS.set(True))
         yield modules
 
 
@@ -47,7 +50,8 @@ def call_model(anatomy: Anatomy, module: nn.Module, inputs: Inputs) -> Any:
     if anatomy.config is None:
         return module(inputs["input_ids"].to(anatomy.device))
     device = anatomy.device
-    return module(**{name: tensor.to(device) for name, tensor in inputs.items()}, use_cache=False)
+    skipped = {"use_cache": False, "output_attentions": False, "output_hidden_states": False}
+    return module(**{name: tensor.to(device) for name, tensor in inputs.items()}, **skipped)
 
 
 @dataclass
@@ -152,6 +156,12 @@ class Runner:
     ) -> Any:
         """The whole model's output; None if a hook ended the pass with StopPass."""
         return self._run(self.anatomy.model, inputs, set(layers), observe, None)
+
+    def forward_with_gradients(self, inputs: Inputs) -> Any:
+        """As `forward`, on the model's own attention: the kernels have no backward pass."""
+        with prepared(self.anatomy.model), suppress(StopPass):
+            return call_model(self.anatomy, self.anatomy.model, inputs)
+        return None
 
     def _run(self, module: nn.Module, inputs: Inputs, wanted: set[int], observe: Observer, last: int | None) -> Any:
         try:

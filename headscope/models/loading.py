@@ -76,6 +76,7 @@ def load_model(
         ) from error
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
         raise ValueError(f"the checkpoint {os.fspath(name)!r} lacks {len(missing)} weights, such as {missing[0]}")
+    model.headscope_revision = revision  # results record it, and transformers does not
     return model.to(device).eval()
 
 

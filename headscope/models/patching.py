@@ -8,19 +8,19 @@ from torch import nn
 
 
 @contextmanager
-def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Each module runs the given function in place of its forward. Its hooks still run."""
-    before = [(vars(module), vars(module).get("forward")) for module in forwards]
+def replaced(method: str, functions: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Each module runs the given function in place of that method."""
+    before = [(vars(module), vars(module).get(method)) for module in functions]
     try:
-        for module, forward in forwards.items():
-            vars(module)["forward"] = forward
+        for module, function in functions.items():
+            vars(module)[method] = function
         yield
     finally:
-        for fields, own_forward in before:
-            if own_forward is None:
-                fields.pop("forward", None)
+        for fields, own in before:
+            if own is None:
+                fields.pop(method, None)
             else:
-                fields["forward"] = own_forward
+                fields[method] = own
 
 
 @contextmanager

@@ -24,12 +24,11 @@ def tokens_per_pass(device: torch.device) -> int:
     return 1024 if device.type == "cpu" else 16384
 
 
-def _linear(module: Any, x: Tensor) -> Tensor:
-    return linear(x, module.weight, module.bias)
-
-
-def _conv1d(module: Any, x: Tensor) -> Tensor:
-    return linear(x, module.weight.T, module.bias)
+def _linear(module: Any, transposed: bool, input: Tensor) -> Tensor:
+    weight, bias = module.weight, module.bias
+    if torch.is_grad_enabled():  # our backward passes never need the gradients of weights
+        weight, bias = weight.detach(), None if bias is None else bias.detach()
+    return linear(input, weight.T if transposed else weight, bias)
 
 
 def _tanh_gelu(x: Tensor) -> Tensor:
@@ -58,10 +57,8 @@ def faster_forwards(modules: list[nn.Module]) -> dict[nn.Module, Callable[..., A
         name = kind.__name__ if kind.__module__.startswith("transformers.") else None
         if "forward" in vars(module):
             continue
-        if kind is nn.Linear and PREFER_ONEDNN:
-            forwards[module] = partial(_linear, module)
-        elif name == "Conv1D" and PREFER_ONEDNN:
-            forwards[module] = partial(_conv1d, module)
+        if (kind is nn.Linear or name == "Conv1D") and PREFER_ONEDNN:
+            forwards[module] = partial(_linear, module, name == "Conv1D")
         elif name in _TANH_GELUS:
             forwards[module] = _tanh_gelu
         elif name in _TOKENWISE and not any(id(part) in watched for part in module.children()):

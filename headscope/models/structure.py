@@ -43,6 +43,11 @@ class Anatomy:
         return next((p.dtype for p in self.body.parameters() if p.is_floating_point()), torch.float32)
 
     @property
+    def predicts_masked(self) -> bool:
+        """Whether its logits are about the token at each position, rather than the next."""
+        return type(self.model).__name__.endswith(("ForMaskedLM", "ForPreTraining"))
+
+    @property
     def context(self) -> int | None:
         """The longest input that the model was built for."""
         return self.max_length or getattr(self.config, "max_position_embeddings", None)

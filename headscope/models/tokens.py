@@ -1,8 +1,12 @@
 """What a model's tokens mean: its tokenizer, and its special ids."""
 
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
+from torch import Tensor
+
+from headscope.arguments import integers
 from headscope.models.loading import load_tokenizer
 from headscope.models.structure import Anatomy
 
@@ -31,6 +35,24 @@ class Vocabulary:
         if self.found_tokenizer is None:
             raise ValueError(f"found no tokenizer for {self.anatomy.name}; pass tokenizer=, or token ids")
         return self.found_tokenizer
+
+    def encode(self, part: str | Sequence[int]) -> list[int]:
+        """The ids of a piece of a prompt, with no special token added."""
+        ids = (
+            self.tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"]
+            if isinstance(part, str)
+            else part
+        )
+        ids = integers("token ids", ids).flatten()
+        self.check(ids)
+        return ids.tolist()
+
+    def check(self, ids: Tensor) -> None:
+        size = self.anatomy.vocabulary
+        for extreme in map(int, ids.aminmax() if ids.numel() else ()):
+            if extreme < 0 or (size and extreme >= size):
+                known = f"0 to {size - 1}" if size else "0 and up"
+                raise ValueError(f"token id {extreme} is outside the vocabulary of {self.anatomy.name} ({known})")
 
     def _configured(self, kind: str) -> list[int]:
         value = getattr(self.anatomy.config, f"{kind}_token_id", None)

@@ -1,0 +1,98 @@
+"""What heads write straight into the logits: direct logit attribution, and the copying score."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headscope.ablation.experiment import Experiment
+from headscope.ablation.metrics import logit_difference, tokens_for
+from headscope.batches.reading import read_batch
+from headscope.batches.sequences import micro_batches
+from headscope.head_values import HeadValues
+from headscope.models.calls import Call
+from headscope.models.forward import Runner
+from headscope.models.loading import ModelLike
+from headscope.models.readout import Readout
+from headscope.models.survey import anatomy_of
+from headscope.models.tokens import Vocabulary
+from headscope.probes import make_probe
+from headscope.provenance import provenance
+from headscope_kernels.attention import Request
+from headscope_kernels.linear import linear
+
+MAX_COPYING_LENGTH = 1024
+
+
+def direct_logit_attribution(
+    model: ModelLike, batch: Any = None, right: Any = None, wrong: Any = None, *, at: Any = None, tokenizer: Any = None
+) -> HeadValues:
+    """`["attribution"]` [layers, heads]: what each head adds directly to logit(right) - logit(wrong), on average.
+
+    A head's output passes through the final norm, with its scale frozen from the real pass, and the unembedding.
+
+    Args:
+        right: token ids, one for all rows or one per row, read at each row's last token. By default, every position's
+            next token.
+        wrong: likewise. By default, the mean logit of the vocabulary: a raw logit would mislead.
+        at: other positions to read, as in `ablation_sweep`.
+    """
+    if right is None and wrong is not None:
+        raise ValueError("wrong= needs right=")
+    metric = "loss" if right is None else logit_difference(right, right if wrong is None else wrong)
+    experiment = Experiment(model, batch, metric, at, tokenizer)
+    anatomy, ids = experiment.anatomy, experiment.metric.tokens
+    readout = Readout(anatomy)
+    total = torch.zeros(anatomy.layers, anatomy.heads, dtype=torch.float64)
+    for readings in experiment.readings():
+        tokens = [tokens_for(each, readings.rows) for each in ids] or [readings.answers]
+        rows, mean = readout.unembedding(torch.stack(tokens))
+        direction = rows[0] - (mean if wrong is None else rows[1])  # [n, d]
+        with readout.recording() as written:
+            experiment.runner.forward(readings.micro.inputs())
+        for layer, z in written.outputs.items():
+            scale = readings.of(written.scale(layer)[..., None]).to(direction.device)
+            seen_by_heads = linear(direction * scale, readout.output_rows(layer).flatten(0, 1))
+            products = readings.of(z.flatten(2)).to(seen_by_heads) * seen_by_heads
+            total[layer] += products.unflatten(1, (anatomy.heads, -1)).sum((0, 2)).cpu()
+    return HeadValues({"attribution": (total / experiment.count).float()}, experiment.info(metric="logit difference"))
+
+
+def copying_scores(model: ModelLike, batch: Any = None, *, tokenizer: Any = None) -> HeadValues:
+    """`["copying"]` [layers, heads]: how far a head raises the logit of the token that it attends to most.
+
+    Each query's direct logits on the tokens of its context are centred and cut off at 0, and the score is the most
+    attended token's share of them. The first token is left out, since heads rest on it when they have nothing to
+    copy. The batch is by default 16 sequences of 50 random tokens; no token should repeat within a sequence.
+    """
+    anatomy = anatomy_of(model)
+    runner, vocabulary, readout = Runner(anatomy), Vocabulary(anatomy, tokenizer), Readout(anatomy)
+    sequences = read_batch(make_probe(vocabulary, repeats=1) if batch is None else batch, vocabulary).sequences
+    if not 3 <= (longest := max(map(len, sequences))) <= MAX_COPYING_LENGTH:
+        raise ValueError(f"the copying score needs sequences of 3 to {MAX_COPYING_LENGTH:,} tokens, not {longest:,}")
+    total, count = torch.zeros(anatomy.layers, anatomy.heads, dtype=torch.float64), 0
+    most_attended: dict[int, Any] = {}
+
+    def observe(layer: int, call: Call) -> None:
+        most_attended[layer] = call.measure(Request(argmax=True, exclude_first=True)).argmax
+
+    for micro in micro_batches(sequences, anatomy):
+        with readout.recording() as written:
+            runner.forward(micro.inputs(), range(anatomy.layers), observe)
+        directions = readout.unembedding(micro.ids)[0]
+        counted = micro.real[:, 2:].to(directions.device)  # a context of one token has no spread
+        for layer, z in written.outputs.items():
+            seen_by_heads = linear(directions, readout.output_rows(layer).flatten(0, 1)).view(z.shape)
+            logits = torch.einsum("bihd,bjhd->bhij", z.to(seen_by_heads), seen_by_heads)[:, :, 2:]
+            shares = _shares(logits).take_along_dim(most_attended[layer][:, :, 2:, None].long().clamp(min=0), 3)
+            total[layer] += shares[..., 0].where(counted[:, None], 0).sum((0, 2)).cpu()
+        count += int(counted.sum())
+    return HeadValues({"copying": (total / count).float()}, provenance(runner))
+
+
+def _shares(logits: Tensor) -> Tensor:
+    """From logits [..., queries from 2 on, keys]. The norms' scales are positive and cancel."""
+    context = torch.ones(logits.shape[-2:], device=logits.device).tril(2)
+    context[:, 0] = 0
+    raised = (logits - (logits * context).sum(-1, keepdim=True) / context.sum(-1, keepdim=True)).relu() * context
+    return raised / raised.sum(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)

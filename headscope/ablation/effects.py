@@ -1,0 +1,62 @@
+"""The results of sweeps and attribution."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headscope.head_values import HeadValues
+from headscope.heads import Head
+from headscope.plottable import Plottable
+
+
+class HeadEffects(HeadValues):
+    """`["effect"]` is [layers, heads]: the metric with that head ablated, minus `clean`."""
+
+    def __init__(self, effect: Tensor, clean: float, info: dict[str, Any]) -> None:
+        super().__init__({"effect": effect.float()}, info)
+        self.clean = clean
+
+    def title(self) -> str:
+        info = self.info
+        return (
+            f"{info['model']}: change in {info['metric']} from {self.clean:.4f} under {info['mode']} ablation "
+            f"({info['method']}), over {info['positions_read']:,} positions"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class GroupEffects(Plottable):
+    """`effect` is [groups], in the order of `groups`: the metric with that whole group ablated, minus `clean`."""
+
+    groups: dict[Any, list[Head]]
+    effect: Tensor
+    clean: float
+    info: dict[str, Any]
+
+    def __getitem__(self, key: Any) -> Tensor:
+        """One group's effect by its name, or all of them as "effect"."""
+        return self.effect if key == "effect" else dict(zip(self.groups, self.effect, strict=True))[key]
+
+    def __repr__(self) -> str:
+        lines = [f"  {name}: {effect:+.4f}" for name, effect in zip(self.groups, self.effect.tolist(), strict=True)]
+        return "\n".join([f"{self.info['model']}: change in {self.info['metric']} from {self.clean:.4f}", *lines])
+
+
+@dataclass(frozen=True, eq=False)
+class RemovalCurves(Plottable):
+    """The metric with the first K of `heads` ablated, and with K random heads, for each K of `counts`."""
+
+    counts: list[int]
+    heads: list[Head]
+    top: Tensor  # [counts]
+    random: Tensor  # [seeds, counts]
+    info: dict[str, Any]
+
+    def __repr__(self) -> str:
+        columns = zip(
+            self.counts, self.top.tolist(), *map(Tensor.tolist, torch.aminmax(self.random, dim=0)), strict=True
+        )
+        lines = [f"  {k:>5}  {top:8.4f}  {low:8.4f} to {high:.4f}" for k, top, low, high in columns]
+        return "\n".join([f"{self.info['model']}: {self.info['metric']}", "  heads       top    random", *lines])
