@@ -13,8 +13,11 @@ from .ablation.spec import Ablation as Ablation
 from .ablation.sweep import ablation_sweep as ablation_sweep
 from .ablation.sweep import removal_curves as removal_curves
 from .bema import BEMA as BEMA
+from .checking import check as check
 from .concepts.neighbours import Decodability as Decodability
 from .concepts.neighbours import knn_decodability as knn_decodability
+from .corpus import Windows as Windows
+from .corpus import read_texts as read_texts
 from .definitions import SCORES as SCORES
 from .head_values import HeadValues as HeadValues
 from .heads import Head as Head

@@ -2,17 +2,27 @@
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+
+def check_writable(path: str | os.PathLike[str], inputs: Iterable[str | None] = ()) -> None:
+    """Worth calling before long work. `inputs` are files that the work reads, and must not replace."""
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {os.fspath(path)}: the folder {target.parent} does not exist")
+    if target.exists() and not target.is_file():
+        raise OSError(f"cannot write {os.fspath(path)}: it is a folder or a device; name a file")
+    if any(name and Path(name).resolve() == target for name in inputs):
+        raise ValueError(f"cannot write {os.fspath(path)}: it is the input; name another file")
 
 
 @contextmanager
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     """A temporary path to write to. It replaces `path` when the block ends, unless the block fails."""
+    check_writable(path)
     target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {os.fspath(path)}: the folder {target.parent} does not exist")
     temporary = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
     try:
         yield temporary

@@ -70,17 +70,15 @@ class HeadValues(Mapping[str, Tensor], Plottable):
         return f"{type(self).__name__} of {self.info['model']}"
 
     def table(self, count: int = 5) -> str:
-        """The top heads by each name, as text."""
-        width = max(map(len, self), default=0)
-        lines = [self.title()]
+        """The top heads by each name, as text; and the bottom ones too, where values are negative."""
+        lines = {}
         for name, values in self.items():
-            cells = [
-                f"{head!r:>5} {values[head]:<7.{3 if abs(values[head]) < 100 else 1}f}"
-                for head in rank_heads(values, count)
-            ]
-            missing = f"none: {self.why_missing(name)}" if values.isnan().all() else ""
-            lines.append(f"  {name:<{width}}  {' '.join(cells)}{missing}".rstrip())
-        return "\n".join(lines)
+            for label, largest in ({"highest ": True, "lowest ": False} if (values < 0).any() else {"": True}).items():
+                ranked = rank_heads(values, count, largest=largest)
+                cells = [f"{head!r:>5} {values[head]:<7.{3 if abs(values[head]) < 100 else 1}f}" for head in ranked]
+                lines[label + name] = f"none: {self.why_missing(name)}" if values.isnan().all() else " ".join(cells)
+        width = max(map(len, lines), default=0)
+        return "\n".join([self.title(), *(f"  {label:<{width}}  {line}".rstrip() for label, line in lines.items())])
 
     def __repr__(self) -> str:
         return self.table()

@@ -17,5 +17,6 @@ def provenance(runner: Runner) -> dict[str, Any]:
         "dtype": str(anatomy.dtype).removeprefix("torch."),
         "device": str(anatomy.device),
         "backend": "+".join(sorted(runner.backends)),
+        "eager_because": runner.eager_because,
         "versions": {"headscope": __version__, **libraries},
     }

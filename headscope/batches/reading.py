@@ -198,7 +198,8 @@ def _check_limits(sequences: list[TokenSequence], vocabulary: Vocabulary) -> Non
     longest, limit = max(sequences, key=len), anatomy.max_length or MAX_LENGTH
     if len(longest) > limit:
         raise ValueError(
-            f"row {longest.row} has {len(longest):,} tokens, but {anatomy.name} has only {limit:,} positions; split it"
+            f"row {longest.row} has {len(longest):,} tokens, but {anatomy.name} has only {limit:,} positions; "
+            "split it, for which headscope.Windows serves text"
         )
     vocabulary.check(torch.cat([sequence.ids for sequence in sequences]))
 

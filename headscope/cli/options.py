@@ -1,6 +1,10 @@
 """Options that several commands share."""
 
 import argparse
+import itertools
+import json
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -24,3 +28,45 @@ def load_model(args: argparse.Namespace) -> Any:
     import headscope
 
     return headscope.load_model(args.model, device=args.device, dtype=getattr(torch, args.dtype))
+
+
+def add_stack_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--stack", choices=["encoder", "decoder", "cross"], help="of an encoder-decoder")
+
+
+def add_window_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--window", type=positive, metavar="N", help="cut text every N tokens (default: the context)")
+
+
+def add_text_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--text", metavar="FILE", help="a .txt, .jsonl or .csv file (default: repeated random tokens)")
+    parser.add_argument("--column", metavar="NAME", help="the field or column that holds the text (default: text)")
+
+
+def read_texts(args: argparse.Namespace) -> Iterator[str] | None:
+    """The texts of --text. The first is read at once, so that most faults show before a model loads."""
+    import headscope
+
+    if args.text is None:
+        if args.column is not None:
+            raise ValueError("--column needs --text")
+        return None
+    texts = headscope.read_texts(args.text, args.column)
+    leading = []
+    for text in texts:
+        leading.append(text)
+        if text.strip():
+            return itertools.chain(leading, texts)
+    raise ValueError(f"{args.text} holds no text")
+
+
+def add_output_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--top", type=positive, default=5, metavar="N", help="how many heads to list (default: 5)")
+    parser.add_argument("--json", action="store_true", help="print every head's values as JSON, [layers][heads]")
+
+
+def print_result(args: argparse.Namespace, result: Any, table: str, note: str | None) -> None:
+    """With --json, standard output holds the JSON alone."""
+    print(json.dumps(result.to_dict()) if args.json else table)
+    if note:
+        print(note, file=sys.stderr if args.json else sys.stdout)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from headscope.arguments import check_fits
 from headscope.models.calls import Call, CannotFollow, FusedCall
 from headscope.models.interception import Interception
-from headscope.models.interface import fused_attention, implementation
+from headscope.models.interface import OFF_INTERFACE, fused_attention, implementation
 from headscope.models.patching import evaluating, replaced
 from headscope.models.speedups import faster_forwards
 from headscope.models.structure import Anatomy
@@ -144,7 +144,7 @@ class Runner:
         if backend is not None and backend not in (*BACKENDS, "eager"):
             raise ValueError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}, eager")
         self.anatomy, self._asked = anatomy, backend
-        self._eager = backend == "eager"
+        self.eager_because: str | None = None  # why the kernels could not follow the model
         self.backends: set[str] = set()  # those that ran
 
     def observe(self, inputs: Inputs, layers: Collection[int], observe: Observer) -> None:
@@ -167,11 +167,11 @@ class Runner:
         try:
             return self._attempt(module, _Pass(self.anatomy, inputs, wanted, observe, last))
         except CannotFollow as reason:
-            if self._eager or self._asked or self.anatomy.config is None:
+            if self.eager_because or self._asked or self.anatomy.config is None:
                 route = f" with the {self._asked!r} backend" if self._asked else ""
                 hint = "; leave backend= out to use its eager attention" * (self._asked not in (None, "eager"))
                 raise ValueError(f"cannot follow {self.anatomy.name}{route}: {reason}{hint}") from None
-        self._eager = True
+            self.eager_because = str(reason)
         return self._run(module, inputs, wanted, observe, last)
 
     def _attempt(self, module: nn.Module, current: _Pass) -> Any:
@@ -182,7 +182,7 @@ class Runner:
                 stack.enter_context(block.register_forward_hook(current.leave))
             if anatomy.config is None:
                 stack.enter_context(Interception(current.visit, current.expect, self._asked, None))
-            elif self._eager:
+            elif self.eager_because or self._asked == "eager":
                 self._check_eager_fits(current.inputs)
                 stack.enter_context(implementation(modules, "eager"))
                 stack.enter_context(Interception(current.visit, current.expect, self._asked, anatomy.heads))
@@ -191,7 +191,8 @@ class Runner:
             with suppress(StopPass):
                 output = call_model(anatomy, module, current.inputs)
         if had_work and not current.backends:
-            raise CannotFollow("no softmax attention over its tokens was found in the layers asked for")
+            fused = anatomy.config is not None and not self.eager_because and self._asked != "eager"
+            raise CannotFollow(OFF_INTERFACE if fused else "the layers asked for have no softmax attention over tokens")
         current.check_finite()
         self.backends |= current.backends
         return output

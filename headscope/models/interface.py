@@ -14,6 +14,7 @@ from headscope_kernels.attention.masks import mask_as_bias
 from headscope_kernels.attention.problem import check_operands
 
 NAME = "headscope"  # transformers matches names by substring, so it must not hold "flash", "sdpa" or "flex"
+OFF_INTERFACE = "it is not on transformers' attention interface"
 
 # Keywords that do not change the result: the mask says the same, or they only steer what the model returns.
 _HARMLESS = {
@@ -112,7 +113,7 @@ def fused_attention(
         if HeadscopeMask.__name__ in str(error):
             raise CannotFollow("it needs its mask as a dense tensor") from error
         if error.args == (NAME,):
-            raise CannotFollow("it is not on transformers' attention interface") from error
+            raise CannotFollow(OFF_INTERFACE) from error
         raise
     finally:
         AttentionInterface._global_mapping.pop(NAME, None)

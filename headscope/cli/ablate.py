@@ -1,0 +1,38 @@
+"""`headscope ablate`."""
+
+import argparse
+
+import headscope
+from headscope.cli import options
+
+_PROBE_LENGTH = 25
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model_options(parser)
+    options.add_text_options(parser)
+    options.add_window_option(parser)
+    parser.add_argument("--metric", default="loss", choices=["loss", "accuracy", "kl"], help="(default: loss)")
+    parser.add_argument("--mode", default="zero", choices=["zero", "mean"], help="what a head writes (default: zero)")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--heads", nargs="+", metavar="L.H", help="sweep only these, such as 5.1 6.9")
+    which.add_argument("--estimate", action="store_true", help="estimate all effects from one backward pass")
+    options.add_output_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    texts = options.read_texts(args)
+    model = options.load_model(args)
+    windows = None if texts is None else headscope.Windows(model, texts, args.window)
+    settings = {"metric": args.metric, "mode": args.mode}
+    if windows is None:  # only the second copy can be predicted
+        settings |= {"batch": headscope.repeated_tokens(model, sequences=4, length=_PROBE_LENGTH)}
+        settings |= {"at": slice(-_PROBE_LENGTH, None)}
+    else:
+        settings |= {"batch": windows}
+    if args.estimate:
+        effects = headscope.attribute_heads(model, **settings)
+    else:
+        effects = headscope.ablation_sweep(model, heads=args.heads, **settings)
+    note = windows.summary() if windows else "read on the second copy of repeated random tokens; --text takes your own"
+    options.print_result(args, effects, effects.table(args.top), note)

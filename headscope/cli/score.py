@@ -1,0 +1,58 @@
+"""`headscope score`."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import headscope
+from headscope.cli import options
+from headscope.files import check_writable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model_options(parser)
+    options.add_text_options(parser)
+    options.add_window_option(parser)
+    options.add_stack_option(parser)
+    parser.add_argument("--exclude-first", action="store_true", help="measure attention without the first key")
+    options.add_output_options(parser)
+    parser.add_argument("--out", metavar="FILE", help="save the scores as safetensors, for headscope.load")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.out:
+        check_writable(args.out, inputs=[args.text])
+    texts = options.read_texts(args)
+    with _torchrun(args) as rank:
+        model = options.load_model(args)
+        windows = None if texts is None else headscope.Windows(model, texts, args.window)
+        scores = headscope.score_heads(
+            model,
+            windows,
+            exclude_first=args.exclude_first,
+            stack=args.stack,
+            distributed=rank is not None,
+            progress=not rank,
+        )
+    if not rank:
+        options.print_result(args, scores, scores.table(args.top), windows and windows.summary())
+        if args.out:
+            scores.save(args.out)
+
+
+@contextmanager
+def _torchrun(args: argparse.Namespace) -> Iterator[int | None]:
+    """This process's rank under torchrun, where each takes a GPU of its own; else None."""
+    import torch.distributed as dist
+
+    if not dist.is_torchelastic_launched():
+        yield None
+        return
+    if args.device == "cuda":
+        args.device = f"cuda:{os.environ['LOCAL_RANK']}"
+    dist.init_process_group("gloo")  # the ranks exchange only their totals
+    try:
+        yield dist.get_rank()
+    finally:
+        dist.destroy_process_group()
