@@ -1,0 +1,22 @@
+"""Figures of results. Every function draws on `ax=`, or on a new pyplot figure, and returns the axes."""
+
+from headscope.plots.curves import plot_decodability, plot_group_effects, plot_removal_curves
+from headscope.plots.dispatch import notebook_html, plot
+from headscope.plots.heads import plot_head_values, plot_heads
+from headscope.plots.labels import token_labels
+from headscope.plots.patterns import plot_pattern
+from headscope.plots.weights import plot_pairs, plot_spectra
+
+__all__ = [
+    "notebook_html",
+    "plot",
+    "plot_decodability",
+    "plot_group_effects",
+    "plot_head_values",
+    "plot_heads",
+    "plot_pairs",
+    "plot_pattern",
+    "plot_removal_curves",
+    "plot_spectra",
+    "token_labels",
+]

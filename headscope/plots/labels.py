@@ -1,0 +1,64 @@
+"""Tokens as people read them."""
+
+import unicodedata
+from functools import cache
+from typing import Any, NamedTuple
+
+from headscope.arguments import integers
+
+_LONGEST_RUN = 16  # tokens in a row that end inside a character
+_JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of some scripts and emoji
+_MARKS = str.maketrans({" ": "␣", "\n": "↵", "\t": "⇥"})
+
+
+class Piece(NamedTuple):
+    """Whole characters, and how many tokens spell them: more than one where tokens split a character."""
+
+    text: str
+    tokens: int
+
+
+def escaped(character: str) -> str:
+    return character.encode("unicode_escape").decode()
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, which would hide or reorder the text around them. Newlines and tabs stay."""
+    return "".join(
+        escaped(c) if unicodedata.category(c) in ("Cc", "Cf", "Cs") and c not in "\n\t" + _JOINERS else c for c in text
+    )
+
+
+def text_pieces(ids: list[int], tokenizer: Any) -> list[Piece]:
+    """The text of these tokens, cut at every boundary between tokens that is also one between characters."""
+    if tokenizer is None:
+        return [Piece(f" {token}", 1) for token in ids]
+    # Many tokenizers drop the space before a first token, so each piece is decoded after a letter.
+    before = tokenizer.encode("a", add_special_tokens=False)
+    skip = len(tokenizer.decode(before, clean_up_tokenization_spaces=False))
+
+    @cache
+    def decode(*run: int) -> str:
+        return tokenizer.decode([*before, *run], clean_up_tokenization_spaces=False)[skip:]
+
+    pieces, start = [], 0
+    while start < len(ids):
+        sizes = range(1, min(_LONGEST_RUN, len(ids) - start) + 1)
+        size = next((n for n in sizes if "\ufffd" not in decode(*ids[start : start + n])), 1)
+        pieces.append(Piece(printable(decode(*ids[start : start + size])) or f"⟨{ids[start]}⟩", size))
+        start += size
+    return pieces
+
+
+def token_labels(ids: Any, tokenizer: Any) -> list[str]:
+    """One label for each of ids [T]. Tokens that split a character all show it, as "é 1/2" and "é 2/2".
+
+    Blanks are drawn as ␣, ↵ and ⇥, except the space before a word. With no tokenizer the labels are the ids.
+    """
+    row = integers("ids", ids)
+    if row.dim() != 1:
+        raise ValueError(f"ids must be one row of tokens, not the shape {list(row.shape)}")
+    pieces = text_pieces(row[row >= 0].tolist(), tokenizer)
+    names = ((text.removeprefix(" ") if text.strip() else text, count) for text, count in pieces)
+    labels = (name.translate(_MARKS) + f" {n + 1}/{count}" * (count > 1) for name, count in names for n in range(count))
+    return [next(labels) if token >= 0 else "" for token in row.tolist()]

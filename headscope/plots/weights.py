@@ -1,0 +1,109 @@
+"""Pair matrices and spectra, from the plain tensors of `headscope.weights`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+
+from headscope.heads import HeadLike, as_head, check_heads
+from headscope.plots.dispatch import plot
+from headscope.plots.heads import plot_heads
+from headscope.plots.style import (
+    COLOURS,
+    GREY,
+    as_array,
+    axes_or_new,
+    finish_chart,
+    heat_map,
+    line_style,
+    named_ticks,
+    set_labels,
+    whole_ticks,
+)
+from headscope.weights import SVD, Factored
+
+Heads = Iterable[HeadLike] | None
+
+
+def plot_pairs(
+    scores: Any,
+    *,
+    writers: Heads = None,
+    readers: Heads = None,
+    label: str = "score",
+    title: str = "",
+    colorbar: bool = True,
+    ax: Axes | None = None,
+    **style: Any,
+) -> Axes:
+    """A matrix of `composition_scores`, `diagonal_scores` or `subspace_scores`, with a row for each writer.
+
+    `writers` and `readers` pick heads from a side that is [layers, heads], or name those that a side was computed
+    for. One head against all others is drawn as a layer-by-head map. `style` goes to `imshow`.
+    """
+    matrix = as_array("scores", scores)
+    sides = [None if side is None else list(dict.fromkeys(map(as_head, side))) for side in (writers, readers)]
+    rows, columns = sides
+    if matrix.ndim == 4:
+        if columns is not None:
+            matrix = matrix[(..., *np.array(check_heads(columns, *matrix.shape[2:]), int).reshape(-1, 2).T)]
+        if rows is not None:
+            matrix = matrix[tuple(np.array(check_heads(rows, *matrix.shape[:2]), int).reshape(-1, 2).T)]
+    split = 2 if rows is None else 1
+    shapes = matrix.shape[:split], matrix.shape[split:]
+    if not matrix.size or any(len(s) != 2 if h is None else s != (len(h),) for h, s in zip(sides, shapes, strict=True)):
+        raise ValueError(
+            f"scores has the shape {list(np.shape(scores))}; pass [layers, heads, layers, heads], or the same "
+            "writers= and readers= that the scores were computed with"
+        )
+    for one, other, way in ((rows, columns, "from"), (columns, rows, "into")):
+        if one is not None and len(one) == 1 and other is None:
+            grid = matrix[0] if one is rows else matrix[..., 0]
+            return plot_heads(grid, label=f"{label} {way} {one[0]}", title=title, colorbar=colorbar, ax=ax, **style)
+
+    ax = axes_or_new(ax, (5.8, 4.8))
+    heat_map(ax, matrix.reshape(np.prod(shapes[0]), -1), label, colorbar, **style)
+    for axis, heads, shape in zip((ax.yaxis, ax.xaxis), sides, shapes, strict=True):
+        if heads is None:
+            layers = np.arange(0, shape[0], -(-shape[0] // 16))
+            axis.set_ticks((layers + 0.5) * shape[1] - 0.5, map(str, layers), fontsize="small")
+            axis.set_ticks(np.arange(1, shape[0]) * shape[1] - 0.5, minor=True)
+        else:
+            named_ticks(axis, list(map(repr, heads)))
+    ax.grid(which="minor", color="white", linewidth=0.5)
+    ax.tick_params(which="minor", length=0)
+    set_labels(ax, "reader" + " layer" * (columns is None), "writer" + " layer" * (rows is None), title)
+    return ax
+
+
+@plot.register(Factored)
+@plot.register(SVD)
+def plot_spectra(
+    spectra: Any, heads: Heads = None, *, log: bool = True, title: str = "", ax: Axes | None = None
+) -> Axes:
+    """Singular values [..., rank], or those of a `Factored` or an `SVD`: one line for each matrix.
+
+    With leading axes [layers, heads], the given `heads` are named and drawn over the others.
+    """
+    given = spectra.svdvals() if isinstance(spectra, Factored) else spectra[1] if isinstance(spectra, SVD) else spectra
+    values = np.atleast_1d(as_array("spectra", given))
+    if heads is not None and values.ndim != 3:
+        raise ValueError(f"heads= needs singular values of [layers, heads, rank], not {list(values.shape)}")
+    named = [] if heads is None else check_heads(heads, *values.shape[:2])
+    lines, ranks = values.reshape(-1, values.shape[-1]), np.arange(1, values.shape[-1] + 1)
+    ax = axes_or_new(ax)
+    if len(lines) == 1 and not named:
+        ax.plot(ranks, lines[0], marker=".", **line_style(0))
+    else:
+        points = np.stack(np.broadcast_arrays(ranks, lines), -1)
+        look = {"color": GREY if named else COLOURS[0], "alpha": min(max(2 / len(lines) ** 0.5, 0.08), 0.7)}
+        ax.add_collection(LineCollection(list(points), linewidth=0.7, label=f"all {len(lines):,}", **look))
+    for index, head in enumerate(named):
+        ax.plot(ranks, values[head], linewidth=2, label=repr(head), **line_style(index))
+    if log and (lines > 0).any():
+        ax.set_yscale("log", nonpositive="mask")
+    ax.autoscale_view()
+    whole_ticks(ax.xaxis)
+    return finish_chart(ax, "rank", "singular value", title)
