@@ -26,7 +26,7 @@ class Settings:
     pools: tuple[int, ...] = setting((1, 2), "a list", low=0)
     kind: Literal["a", "b"] = setting("a", "a choice")
     flag: bool = setting(False, "a switch")
-    data: Path | None = setting(None, "a file")  # noqa: RUF009
+    data: Path | None = setting(None, "a file")
 
 
 @pytest.fixture

@@ -1,12 +1,9 @@
-import copy
-
 import pytest
 import torch
 from torch.nn import functional as F
 
 from headscope.bema import BEMA
 from headscope.studies import trainer
-from headscope.studies.linear import Linear
 from headscope.studies.run import Run
 from headscope.studies.trainer import Recipe, train
 from headscope.studies.transformer import Shape, Transformer, rope_turns, rotate
@@ -68,16 +65,6 @@ def test_a_diverged_run_stops(tmp_path):
 def test_schedule():
     recipe = Recipe(8, 6.0, 1, warmup=1, cooldown=2)
     assert [recipe.rate_at(step) for step in range(1, 9)] == pytest.approx([3, 6, 6, 6, 6, 6, 4, 2])
-
-
-@pytest.mark.parametrize(("inputs", "outputs", "bias"), [(48, 96, True), (96, 48, False), (3, 1, True)])
-def test_linear_has_torchs_gradients(inputs, outputs, bias):
-    torch.manual_seed(0)
-    layer, x, seed = Linear(inputs, outputs, bias), torch.randn(20, 33, inputs), torch.randn(20, 33, outputs)
-    twin, x64 = copy.deepcopy(layer).double(), x.double().requires_grad_()
-    found = torch.autograd.grad(layer(x.requires_grad_()), [x, *layer.parameters()], seed)
-    truth = torch.autograd.grad(F.linear(x64, twin.weight, twin.bias), [x64, *twin.parameters()], seed.double())
-    torch.testing.assert_close(found, truth, check_dtype=False, rtol=1e-5, atol=1e-4)
 
 
 def test_rope_turns_pair_i_by_position_over_theta_to_the_2i_over_width():

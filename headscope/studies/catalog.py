@@ -29,4 +29,9 @@ STUDIES = {
 def import_study(name: str) -> ModuleType:
     if name not in STUDIES:
         raise ValueError(f"unknown study {name!r}; choose from {', '.join(STUDIES)}")
-    return importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
+    try:
+        return importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
+    except ModuleNotFoundError as error:
+        if str(error.name).partition(".")[0] not in ("sklearn", "peft"):
+            raise
+        raise ImportError(f"{name} needs {error.name}: pip install 'headscope[studies]'") from error

@@ -40,3 +40,7 @@ def plot_band(axes: Axes, x: Sequence[float], mean: Any, margin: Any, name: str,
     mean, margin = np.asarray(mean, dtype=float), np.asarray(margin, dtype=float)
     (line,) = axes.plot(x, mean, label=name, **style)
     axes.fill_between(x, mean - margin, mean + margin, color=line.get_color(), alpha=0.18, linewidth=0)
+
+
+def mark_limit(axes: Axes, x: float, name: str) -> None:
+    axes.axvline(x, color=GREY, linestyle=":", label=name)

@@ -17,7 +17,7 @@ from torch import nn
 
 import headscope
 from headscope.files import atomic_path
-from headscope.models.loading import load_tokenizer
+from headscope.models.loading import check_device, load_tokenizer
 from headscope.studies.catalog import STUDIES, import_study
 from headscope.studies.folder import CHECKPOINTS, FORMAT, RESULTS, claim_folder, plain, read_json, write_json
 from headscope.studies.run import Run
@@ -84,10 +84,7 @@ def run_study(
 
 def _choose_device(device: str | torch.device | None, model: Any) -> torch.device:
     home = next(model.parameters()).device if isinstance(model, nn.Module) else None
-    try:
-        chosen = torch.empty(0, device=device or home or "cpu").device
-    except (AssertionError, RuntimeError, ImportError) as error:
-        raise ValueError(f"cannot use the device {str(device)!r}: {error}") from error
+    chosen = check_device(device or home or "cpu")
     if home not in (None, chosen):
         raise ValueError(f"the model is on {home}, not on {chosen}; move it there or leave the device out")
     return chosen

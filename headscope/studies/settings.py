@@ -22,6 +22,12 @@ def setting(default: Any, meaning: str, *, low: float | None = None, high: float
     return dataclasses.field(default=default, metadata={"meaning": meaning, "low": low, "high": high})
 
 
+def require_at_most(settings: Any, name: str, limit: float, reason: str) -> None:
+    """For __post_init__: a limit that other settings put on this one."""
+    if (value := getattr(settings, name)) > limit:
+        raise ValueError(f"{name} must be at most {limit} ({reason}), not {value}")
+
+
 def choose_settings(study: ModuleType, preset: str, overrides: Mapping[str, Any]) -> Any:
     """The study's Settings: its defaults, then the preset, then the overrides."""
     if preset not in PRESET_NAMES:

@@ -20,6 +20,7 @@ from headscope.studies.folder import plain
 from headscope.studies.run import Run
 
 CHECKPOINT_SECONDS = 10.0
+WEIGHTS = {"plain": "plain weights", "ema": "EMA", "bema": "BEMA"}  # keys in results, and labels in figures
 
 Curves = dict[str, list[Any]]
 
@@ -98,6 +99,16 @@ def train(
             bar.update()
     model.eval()
     return curves
+
+
+@torch.no_grad()
+def with_each_average(bema: BEMA, evaluate: Callable[[], Any]) -> dict[str, Any]:
+    """What `evaluate` gives with each of WEIGHTS."""
+    found = {"plain": evaluate()}
+    for average in ("ema", "bema"):
+        with bema.applied(average):
+            found[average] = evaluate()
+    return found
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from headscope.studies.linear import Linear
+from headscope_kernels.linear import linear
 
 ROPE_THETA = 10_000.0
 
@@ -37,7 +37,12 @@ def rope_turns(length: int, head_width: int) -> Tensor:
 
 
 def rotate(vectors: Tensor, turns: Tensor) -> Tensor:
-    return torch.view_as_real(torch.view_as_complex(vectors.unflatten(-1, (-1, 2))) * turns).flatten(-2)
+    return torch.view_as_real(torch.view_as_complex(vectors.contiguous().unflatten(-1, (-1, 2))) * turns).flatten(-2)
+
+
+class Linear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return linear(inputs, self.weight, self.bias)  # through the faster library on this processor
 
 
 class Attention(nn.Module):

@@ -1,0 +1,49 @@
+"""The study `memorization`: with few distinct patterns the copying model learns them by heart, with many it copies."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from headscope.studies.copy_progress import MEASURES
+from headscope.studies.copying import ERRORS, PAPER, TINY, CopySettings, train_copier, transition_step
+from headscope.studies.figures import MARKERS, label, panels
+from headscope.studies.run import Run
+from headscope.studies.settings import setting
+
+
+@dataclass(frozen=True)
+class Settings(CopySettings):
+    learning_rate: float = setting(4e-3, "AdamW's learning rate")
+    steps: int = setting(2500, "training steps for each pool")
+    pools: tuple[int, ...] = setting((100, 300, 1000, 3000), "the numbers of distinct patterns, one model for each")
+
+
+PRESETS = {
+    "paper": {**PAPER, "pools": (100, 250, 500, 750, 1000)},
+    "tiny": {**TINY, "pools": (4, 5000)},
+}
+
+
+def measure(settings: Settings, run: Run) -> dict[str, Any]:
+    curves = {pool: train_copier(settings, run, f"pool-{pool}", pool=pool) for pool in sorted(set(settings.pools))}
+    summary: dict[str, Any] = {}
+    for pool, curve in curves.items():
+        summary |= {f"{key}_{pool}": curve[key][-1] for key in (*ERRORS, "induction")}
+        summary[f"transition_step_{pool}"] = transition_step(curve)
+    return {"summary": summary, "curves": curves}
+
+
+def draw(results: dict[str, Any]) -> dict[str, Figure]:
+    pools = results["curves"]
+    errors, (*error_axes, final) = panels("Memorising a pool of patterns, or learning to copy", 3, sharey=True)
+    progress, progress_axes = panels("Progress measures by pool size", 3, 2)
+    progress_axes.pop().remove()
+    for axes, (key, name) in zip(error_axes + progress_axes, (ERRORS | MEASURES).items(), strict=True):
+        for pool, curves in pools.items():
+            axes.plot(curves["step"], curves[key], label=f"{int(pool):,} patterns")
+        label(axes, "training step", "top-1 error" if key in ERRORS else "score", name.capitalize())
+    for marker, (key, name) in zip(MARKERS, ERRORS.items(), strict=False):
+        final.plot(list(map(int, pools)), [curves[key][-1] for curves in pools.values()], marker=marker, label=name)
+    label(final, "patterns in the pool", "top-1 error", "After training", xscale="log", ylim=(0, 1.02))
+    return {"errors": errors, "progress": progress}

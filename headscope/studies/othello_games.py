@@ -1,0 +1,73 @@
+"""Random legal games of Othello, many at a time, on 64-bit boards. Bit 8 * row + column is a square."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+SQUARES = np.delete(np.arange(64), [27, 28, 35, 36])  # token to square: the centre starts out filled
+MOVES = len(SQUARES)
+NO_MOVE = -1
+BLACK, WHITE = 1 << 28 | 1 << 35, 1 << 27 | 1 << 36
+
+# The four axes of the board. A line that runs sideways may not flip a disc in an edge column, so none wraps around.
+_STRIDES = np.array([[1], [7], [8], [9]], dtype=np.uint64)
+_FLIPPABLE = np.where(_STRIDES == 8, np.uint64(2**64 - 1), np.uint64(0x7E7E7E7E7E7E7E7E))
+_BITS = np.uint64(1) << SQUARES.astype(np.uint64)
+_GAMES_AT_ONCE = 2048  # their boards stay in the cache
+
+
+class Games(NamedTuple):
+    moves: np.ndarray  # int8 [games, moves]: tokens, then NO_MOVE once a game has ended. A pass is not written.
+    legal: np.ndarray  # uint64 [games, moves]: the squares that were legal for that move
+
+
+def _runs(starts: np.ndarray, opponent: np.ndarray, shift: np.ufunc) -> np.ndarray:
+    """[4, games]: the opponent's discs in an unbroken line from one of `starts`, along each axis."""
+    flippable = opponent & _FLIPPABLE
+    runs = shift(starts, _STRIDES) & flippable
+    for _ in range(5):
+        runs |= shift(runs, _STRIDES) & flippable
+    return runs
+
+
+def legal_moves(player: np.ndarray, opponent: np.ndarray) -> np.ndarray:
+    ends = [shift(_runs(player, opponent, shift), _STRIDES) for shift in (np.left_shift, np.right_shift)]
+    return np.bitwise_or.reduce(ends[0] | ends[1]) & ~(player | opponent)
+
+
+def play(player: np.ndarray, opponent: np.ndarray, move: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The boards after a move of one bit, or a pass of none: first that of the side whose turn comes next."""
+    flipped = np.zeros_like(player)
+    for shift in (np.left_shift, np.right_shift):
+        runs = _runs(move, opponent, shift)
+        flipped |= np.bitwise_or.reduce(runs * ((shift(runs, _STRIDES) & player) != 0))
+    return opponent ^ flipped, player | flipped | move
+
+
+def as_tokens(boards: np.ndarray) -> np.ndarray:
+    """Booleans [..., 60]: each token's bit."""
+    return np.unpackbits(boards[..., None].astype("<u8").view(np.uint8), axis=-1, bitorder="little")[..., SQUARES] > 0
+
+
+def random_games(count: int, seed: int, moves: int = MOVES) -> Games:
+    """The first `moves` moves of games in which each move is uniform over the legal ones."""
+    generator = np.random.default_rng(seed)
+    games = Games(np.empty((count, moves), np.int8), np.empty((count, moves), np.uint64))
+    for start in range(0, count, _GAMES_AT_ONCE):
+        _fill(Games(*(part[start : start + _GAMES_AT_ONCE] for part in games)), generator)
+    return games
+
+
+def _fill(games: Games, generator: np.random.Generator) -> None:
+    count, moves = games.moves.shape
+    player, opponent = np.full(count, BLACK, np.uint64), np.full(count, WHITE, np.uint64)
+    for number in range(moves):
+        legal = legal_moves(player, opponent)
+        if (passing := legal == 0).any():
+            player[passing], opponent[passing] = opponent[passing], player[passing]
+            legal[passing] = legal_moves(player[passing], opponent[passing])
+        legal_so_far = as_tokens(legal).cumsum(1, dtype=np.int8)
+        chosen = (generator.random(count) * legal_so_far[:, -1]).astype(np.int8)
+        tokens = (legal_so_far > chosen[:, None]).argmax(1)
+        games.moves[:, number], games.legal[:, number] = np.where(legal != 0, tokens, NO_MOVE), legal
+        player, opponent = play(player, opponent, _BITS[tokens] & legal)
