@@ -255,10 +255,18 @@ def test_unknown_layouts_are_refused():
         head_weights(torch.nn.Linear(2, 2))
     with pytest.raises(ValueError, match="merge adapters"):
         head_weights(peft.get_peft_model(tiny_model("llama"), peft.LoraConfig(use_dora=True)))
+    with pytest.raises(ValueError, match="merge adapters"):
+        _ = head_weights(peft.get_peft_model(tiny_model("gemma"), peft.LoraConfig(modules_to_save=["lm_head"]))).W_U
     with pytest.raises(ValueError, match="offloaded"):
         _ = head_weights(tiny_model("llama").to("meta")).W_Q
     with pytest.raises(ValueError, match="cannot be folded"):
         head_weights(build("phi", {**DECODERS["phi"][1], "qk_layernorm": True}), fold_norm="all")
+
+
+def test_gpt_oss_packs_only_its_experts():
+    model = tiny_model("gpt_oss")
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    assert_same(head_weights(model), head_weights(tiny_model("gpt_oss")))
 
 
 KEY = "model.layers.1.self_attn.k_proj.weight"

@@ -132,6 +132,12 @@ def test_a_planted_circuit_is_found():
     assert (writers, readers[0], len(readers)) == ([(0, 1), (0, 0)], (1, 2), 2)
 
 
+def test_results_too_large_for_memory_are_refused():
+    thin = torch.ones(1, 1, 10**6, 1)
+    with pytest.raises(ValueError, match="pick heads first"):
+        HeadWeights.from_tensors(thin, thin, thin, thin.mT).ov.dense()
+
+
 def test_baselines(weights):
     assert composition_baseline(weights) == pytest.approx(WIDTH**-0.5, rel=0.03)
     bases = torch.linalg.qr(torch.randn(500, WIDTH, 3, generator=torch.Generator().manual_seed(0))).Q
@@ -148,10 +154,16 @@ def test_bridge_spans_the_top_right_singular_vectors(weights, circuit):
     torch.testing.assert_close((expected @ basis).abs(), torch.eye(7), rtol=0, atol=1e-4)
 
 
-def test_eigenvalue_copying(weights):
-    values = torch.linalg.eigvals(weights.W_E.double() @ dense(weights)[1] @ weights.W_U.double())
+@pytest.mark.parametrize("centre", [True, False])
+def test_eigenvalue_copying(weights, centre, monkeypatch):
+    monkeypatch.setattr("headscope.models.weight_reader._VOCABULARY_BLOCK", 40)
+    unembedding = weights.W_U.double() - centre * weights.W_U.double().mean(1, keepdim=True)
+    values = torch.linalg.eigvals(weights.W_E.double() @ dense(weights)[1] @ unembedding)
     expected = (values.sum(-1).real / values.abs().sum(-1)).float()
-    torch.testing.assert_close(eigenvalue_copying_scores(weights), expected, rtol=0, atol=1e-5)
+    torch.testing.assert_close(eigenvalue_copying_scores(weights, centre=centre), expected, rtol=0, atol=1e-5)
+
+
+def test_heads_that_copy_suppress_and_do_nothing():
     v, eye = torch.eye(4, 2).expand(1, 3, 4, 2), torch.eye(4)
     copier = HeadWeights.from_tensors(v, v, v, v.mT * torch.tensor([1.0, -1, 0])[:, None, None], W_E=eye, W_U=eye)
     assert eigenvalue_copying_scores(copier).tolist() == [[1, -1, 0]]

@@ -17,7 +17,10 @@ Edits = dict[Head, dict[str, Tensor]]  # head -> part -> its new rows, [d_head, 
 def editable_layout(model: nn.Module) -> Layout:
     if not isinstance(model, nn.Module):
         raise TypeError(f"an edit needs a loaded model, not {type(model).__name__}; see headscope.load_model")
-    return open_layout(model)
+    layout = open_layout(model)
+    if layout.family.fusion and any("_original_component" in module._modules for module in model.modules()):
+        raise ValueError("TransformerLens runs its own copies of a fused QKV weight; edit a headscope.load_model model")
+    return layout
 
 
 def head_rows(layout: Layout, part: str, head: Head) -> Tensor:

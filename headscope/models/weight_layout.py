@@ -72,6 +72,17 @@ class Layout:
     def optional(self, name: str) -> Tensor | None:
         return self.tensor(name) if name in self.tensors else None
 
+    def check_plain(self, modules: list[str]) -> None:
+        """Each is a weight, and perhaps a bias or Gemma's embedding scale. Anything more would change the weight."""
+        inside = tuple({f"{module}." for module in modules})
+        plain = {f"{module}.{kind}" for module in modules for kind in ("weight", "bias", "embed_scale")}
+        for name in self.tensors:
+            if name.startswith(inside) and name not in plain:
+                raise ValueError(
+                    f"{name} is not part of a plain linear layer; merge adapters first (merge_and_unload), "
+                    f"and {_UNQUANTISED}"
+                )
+
     def rows(self, part: str, layer: int) -> Tensor:
         """[heads or KV heads, d_head, d_model], where possible a view of the stored weight."""
         name = f"{self.projection(part, layer)}.weight"
@@ -121,8 +132,14 @@ def open_layout(model: ModelLike, revision: str | None = None) -> Layout:
     """Finds the attention weights of a loaded model, a hub name or a folder, and reads none of them."""
     if isinstance(model, str | os.PathLike):
         name, config = os.fspath(model), load_config(model, revision)
+        revision = getattr(config, "_commit_hash", None) or revision  # shards read later must be of this version
     elif revision is not None:
         raise ValueError("revision= chooses a version on the hub, so it needs a name and not a loaded model")
+    elif getattr(model, "_weights_processed", False):
+        raise ValueError(
+            "TransformerLens has rewritten this model's weights; pass its W_Q, W_K, W_V and W_O to "
+            "HeadWeights.from_tensors, or use the model by its name"
+        )
     elif isinstance(model, nn.Module) and hasattr(getattr(unwrap(model), "config", None), "model_type"):
         model = unwrap(model)
         name, config = model.config.name_or_path, model.config
@@ -148,25 +165,23 @@ def _refuse_quantised(config: Any) -> None:
         raise ValueError(f"the model is quantised ({getattr(method, 'value', method)}); {_UNQUANTISED}")
 
 
+def prefixes_of(module: str, tensors: Tensors) -> list[str]:
+    """What stands before each module of this name: nothing, or a path that ends in a dot."""
+    marked = f".{module}."
+    return sorted({f"{f'.{name}'.split(marked)[0]}."[1:] for name in tensors if marked in f".{name}"})
+
+
 def _find_prefix(family: Family, tensors: Tensors) -> str:
-    first = f"{family.layers}.0.{family.attention}.{family.projections[-1]}."
-    prefixes = {f".{name}".split(f".{first}")[0] for name in tensors if f".{first}" in f".{name}"}
+    first = f"{family.layers}.0.{family.attention}.{family.projections[-1]}"
+    prefixes = prefixes_of(first, tensors)
     if len(prefixes) != 1:
-        raise ValueError(f"expected one weight named *{first}weight, but the model has {len(prefixes)}")
-    return f"{prefixes.pop()}."[1:]
+        raise ValueError(f"expected one weight named *{first}.weight, but the model has {len(prefixes)}")
+    return prefixes[0]
 
 
 def _check_names(layout: Layout) -> None:
-    """A projection is a weight and perhaps a bias. Anything more (scales, adapters) would change what it computes."""
     modules = [layout.projection(part, layer) for layer in range(layout.layers) for part in PARTS]
-    inside = tuple({f"{module}." for module in modules})
-    plain = {f"{module}.{kind}" for module in modules for kind in ("weight", "bias")}
-    for name in layout.tensors:
-        if name.startswith(inside) and name not in plain:
-            raise ValueError(
-                f"{name} is not part of a plain linear layer; merge adapters first (merge_and_unload), "
-                f"and {_UNQUANTISED}"
-            )
+    layout.check_plain(modules)
     for module in modules:
         if f"{module}.weight" not in layout.tensors:
             raise ValueError(f"the model lacks {module}.weight, though its config gives it {layout.layers} layers")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from headscope.models.weight_layout import Layout
+from headscope.models.weight_layout import Layout, prefixes_of
 
 FoldNorm = bool | Literal["all"]
 _VOCABULARY_BLOCK = 8192
@@ -53,6 +53,7 @@ class WeightReader:
         """The embedding or the unembedding, as blocks of [tokens, d_model]."""
         layout, family = self.layout, self.layout.family
         name = layout.prefix + family.embedding if side == "E" else self._unembedding_name()
+        layout.check_plain([name])
         for block in layout.tensor(f"{name}.weight").split(_VOCABULARY_BLOCK):
             block = self._float(block)
             if family.embedding_maps:
@@ -65,9 +66,10 @@ class WeightReader:
     def _unembedding_name(self) -> str:
         layout = self.layout
         for name in layout.family.unembedding:
-            for key in layout.tensors:
-                if f".{key}".endswith(f".{name}.weight"):
-                    return key.removesuffix(".weight")
+            for module in (prefix + name for prefix in prefixes_of(name, layout.tensors)):
+                layout.check_plain([module])
+                if f"{module}.weight" in layout.tensors:  # files leave a tied weight out
+                    return module
         if not getattr(layout.config, "tie_word_embeddings", False):
             raise ValueError("the model has no unembedding; load it with its language-model head")
         return layout.prefix + layout.family.embedding

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from headscope.arguments import whole_number
 from headscope.heads import Head, HeadLike, check_heads
 from headscope.weights.checks import check_choice, check_count
 from headscope.weights.circuits import CIRCUITS, HeadWeights, check_weights, layer_circuit
@@ -26,7 +27,7 @@ def select_heads(
     Pairs are walked from the highest diagonal score down to `threshold`, and heads are listed as they are met.
     """
     check_weights(weights)
-    count = check_count("count", count)
+    count = whole_number("count", count)
     rows, columns = (check_heads(heads, weights.layers, weights.heads) for heads in (writers, readers))
     scores = diagonal_scores(weights, writers=rows, readers=columns).flatten()
     order = scores.argsort(descending=True, stable=True)

@@ -1,11 +1,12 @@
 """Argument checks that several weight analyses share."""
 
-import operator
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from headscope.arguments import whole_number
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
@@ -13,14 +14,10 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
-def check_count(name: str, value: Any, limit: int | None = None, reason: str = "") -> int:
+def check_count(name: str, value: Any, limit: int, reason: str) -> int:
     """A whole number from 1 to `limit`. `reason` says where the limit comes from."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    count = operator.index(value)
-    if count < 1 or (limit is not None and count > limit):
-        bounds = "at least 1" if limit is None else f"1 to {limit} ({reason})"
-        raise ValueError(f"{name} must be {bounds}, not {count}")
+    if (count := whole_number(name, value)) > limit:
+        raise ValueError(f"{name} must be 1 to {limit} ({reason}), not {count}")
     return count
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from headscope.heads import Head, HeadLike, check_heads
-from headscope.models.loading import ModelLike
+from headscope.models.loading import ModelLike, check_device
 from headscope.models.weight_layout import PARTS, open_layout
 from headscope.models.weight_reader import FoldNorm, WeightReader
 from headscope.weights.checks import check_choice, check_floats
@@ -161,7 +161,7 @@ def head_weights(
     if rope_distance is not None and not hasattr(rope_distance, "__index__"):
         raise TypeError(f"rope_distance must be a whole number of positions or None, not {rope_distance!r}")
     layout = open_layout(model, revision)
-    reader = WeightReader(layout, fold_norm, rope_distance, torch.device(device))
+    reader = WeightReader(layout, fold_norm, rope_distance, check_device(device))
     return HeadWeights(layout.layers, layout.heads, layout.d_model, layout.d_head, reader, layout.name)
 
 

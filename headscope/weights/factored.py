@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from headscope.arguments import check_fits
 from headscope.weights.checks import check_alike, check_floats
 from headscope.weights.linalg import SVD, as_batch, empty_svd, fill_svd
 from headscope_kernels.linalg import load_backend
@@ -50,6 +51,7 @@ class Factored:
         return f"Factored({list(self.shape)})"
 
     def dense(self) -> Tensor:
+        check_fits(f"a dense {list(self.shape)}", 4 * self.shape.numel(), "pick heads first, as in w.ov[5, 1].dense()")
         return self._map(lambda part: part.left @ part.right)
 
     def svd(self, rank: int | None = None, *, backend: str | None = None) -> SVD:
@@ -132,6 +134,7 @@ class LayeredFactored(Factored):
 def stack_layers(layers: int, function: Callable[[int], Tensor]) -> Tensor:
     """The function's results for all layers, without holding them twice."""
     first = function(0)
+    check_fits(f"all {layers} layers", layers * first.nbytes, "take one layer at a time", first.device)
     stack = allocate(first, (layers, *first.shape))
     for layer in range(layers):
         stack[layer] = function(layer) if layer else first

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headscope.arguments import check_fits
 from headscope.weights.checks import check_alike, check_count, check_floats
 from headscope_kernels.linalg import load_backend
 from headscope_kernels.linalg.memory import allocate
@@ -35,6 +36,8 @@ def empty_svd(like: Tensor, shape: torch.Size, full_rank: int, rank: int | None)
     """Room for the SVD of matrices of this shape."""
     rank = full_rank if rank is None else check_count("rank", rank, full_rank, "the number of singular values")
     *batch, m, n = shape
+    size = math.prod(batch) * (m + n) * rank * like.element_size()
+    check_fits("the singular vectors", size, "pass rank=, or take fewer matrices at a time", like.device)
     return SVD(allocate(like, (*batch, m, rank)), like.new_empty((*batch, rank)), allocate(like, (*batch, n, rank)).mT)
 
 

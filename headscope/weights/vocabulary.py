@@ -1,11 +1,13 @@
 """Circuits seen through the embedding and the unembedding: the direct path, which skips all other layers."""
 
+import functools
 from typing import Any, Literal
 
 import pandas as pd
 import torch
 from torch import Tensor
 
+from headscope.arguments import whole_number
 from headscope.heads import HeadLike, check_heads
 from headscope.models.loading import load_tokenizer
 from headscope.progress import progress_bar
@@ -14,15 +16,14 @@ from headscope.weights.circuits import CIRCUITS, HeadWeights, check_weights, lay
 from headscope_kernels.linear import linear
 
 
-def eigenvalue_copying_scores(weights: HeadWeights, *, progress: bool = True) -> Tensor:
+def eigenvalue_copying_scores(weights: HeadWeights, *, centre: bool = True, progress: bool = True) -> Tensor:
     """The sum of the eigenvalues of W_E OV W_U over the sum of their moduli (Elhage et al. 2021), [layers, heads].
 
     It is 1 for a head that raises the logit of the token that it attends to, and -1 for one that lowers it.
+    `centre` takes W_U's mean over the vocabulary off. That changes no prediction, yet left in it can decide the score.
     """
     check_weights(weights)
-    blocks = zip(weights.source.vocabulary("U"), weights.source.vocabulary("E"), strict=True)
-    products = (linear(embedding.T.contiguous(), unembedding.T) for unembedding, embedding in blocks)
-    round_trip = sum(products, next(products))  # (W_U W_E)^T
+    round_trip = _round_trip(weights, centre)
     scores = []
     for layer in progress_bar("eigenvalues", "layer", show=progress, steps=range(weights.layers)):
         ov = layer_circuit(weights, "OV", layer)
@@ -52,7 +53,7 @@ def singular_tokens(
     check_choice("circuit", circuit, CIRCUITS)
     [(layer, index)] = check_heads([head], weights.layers, weights.heads)
     directions = check_count("directions", directions, min(weights.d_head, weights.d_model), "the size of a head")
-    top = check_count("top", top)
+    top = whole_number("top", top)
     tokenizer = _find_tokenizer(weights.name) if tokenizer is None else tokenizer
     u, s, vh = layer_circuit(weights, circuit, layer, [index])[0].svd(directions)
     if circuit == "OV":
@@ -69,6 +70,17 @@ def singular_tokens(
                     text = None if tokenizer is None else tokenizer.decode([token])
                     rows.append((direction, value, sign, role, token, text, weight))
     return pd.DataFrame(rows, columns=["direction", "singular_value", "sign", "role", "token_id", "token", "weight"])
+
+
+def _round_trip(weights: HeadWeights, centre: bool) -> Tensor:
+    """(W_U W_E)^T, summed over blocks of the vocabulary."""
+    mean: Tensor | float = 0.0
+    if centre:
+        sums, counts = zip(*((block.sum(0), len(block)) for block in weights.source.vocabulary("U")), strict=True)
+        mean = torch.stack(sums).sum(0) / sum(counts)
+    blocks = zip(weights.source.vocabulary("U"), weights.source.vocabulary("E"), strict=True)
+    products = (linear(embedding.T.contiguous(), (unembedding - mean).T) for unembedding, embedding in blocks)
+    return functools.reduce(Tensor.add_, products)
 
 
 def _on_tokens(weights: HeadWeights, side: Literal["E", "U"], columns: Tensor) -> Tensor:
