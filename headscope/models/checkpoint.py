@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -104,7 +105,7 @@ def _is_plain_lora(module: nn.Module) -> bool:
     )
 
 
-def _with_lora(base: Callable[[], Tensor], module: nn.Module) -> Callable[[], Tensor]:
+def _with_lora(base: Callable[[], Tensor], module: Any) -> Callable[[], Tensor]:
     active = [name for name in module.active_adapters if name in module.lora_A or name in module.lora_embedding_A]
 
     @torch.no_grad()

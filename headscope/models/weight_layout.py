@@ -130,6 +130,7 @@ def fuse(fusion: Fusion, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def open_layout(model: ModelLike, revision: str | None = None) -> Layout:
     """Finds the attention weights of a loaded model, a hub name or a folder, and reads none of them."""
+    config: Any
     if isinstance(model, str | os.PathLike):
         name, config = os.fspath(model), load_config(model, revision)
         revision = getattr(config, "_commit_hash", None) or revision  # shards read later must be of this version
@@ -142,7 +143,8 @@ def open_layout(model: ModelLike, revision: str | None = None) -> Layout:
         )
     elif isinstance(model, nn.Module) and hasattr(getattr(unwrap(model), "config", None), "model_type"):
         model = unwrap(model)
-        name, config = model.config.name_or_path, model.config
+        config = model.config
+        name = config.name_or_path
     else:
         raise TypeError(
             f"expected a transformers model, a hub name or a folder, not {type(model).__name__}; "
@@ -167,8 +169,8 @@ def _refuse_quantised(config: Any) -> None:
 
 def prefixes_of(module: str, tensors: Tensors) -> list[str]:
     """What stands before each module of this name: nothing, or a path that ends in a dot."""
-    marked = f".{module}."
-    return sorted({f"{f'.{name}'.split(marked)[0]}."[1:] for name in tensors if marked in f".{name}"})
+    starts = {name: f".{name}".find(f".{module}.") for name in tensors}
+    return sorted({name[:start] for name, start in starts.items() if start >= 0})
 
 
 def _find_prefix(family: Family, tensors: Tensors) -> str:

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from headscope.arguments import check_fits
+from headscope.plottable import Plottable
 from headscope.weights.checks import check_alike, check_floats
 from headscope.weights.linalg import SVD, as_batch, empty_svd, fill_svd
 from headscope_kernels.linalg import load_backend
 from headscope_kernels.linalg.memory import allocate
 
 
-class Factored:
+class Factored(Plottable):
     """left [..., m, k] @ right [..., k, n]. Only `dense` forms the product. Indexing picks from the batch."""
 
     def __init__(self, left: Tensor, right: Tensor) -> None:
