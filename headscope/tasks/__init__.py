@@ -1,0 +1,27 @@
+"""Prompts with known answers, for any tokenizer, and their evaluation."""
+
+from headscope.tasks.arithmetic import gsm8k
+from headscope.tasks.composition import classification, copying, copying_probe, fuzzy_copying, ioi
+from headscope.tasks.evaluation import Evaluation, evaluate
+from headscope.tasks.hidden_rules import OPERATORS, PARTS_OF_SPEECH, bitwise, part_of_speech
+from headscope.tasks.sentences import read_conllu
+from headscope.tasks.task import Example, Task, from_text
+
+__all__ = [
+    "OPERATORS",
+    "PARTS_OF_SPEECH",
+    "Evaluation",
+    "Example",
+    "Task",
+    "bitwise",
+    "classification",
+    "copying",
+    "copying_probe",
+    "evaluate",
+    "from_text",
+    "fuzzy_copying",
+    "gsm8k",
+    "ioi",
+    "part_of_speech",
+    "read_conllu",
+]

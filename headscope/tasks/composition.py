@@ -1,0 +1,155 @@
+"""The tasks of Song et al. (arXiv 2408.09503), which a model can only do by drawing on its context."""
+
+import numbers
+import random
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headscope.arguments import whole_number
+from headscope.tasks import words as ours
+from headscope.tasks.task import Example, Task, as_tokenizer, from_text, opening_ids
+from headscope.tasks.templates import check_template, few_shot, generator, word_list
+
+LABELLINGS = ("plain", "permuted", "symbols")
+
+
+def _repeated(vocabulary: Any, count: int, length: int, repeats: int, seed: int) -> tuple[Tensor, Any]:
+    tokenizer = None if isinstance(vocabulary, numbers.Integral) else as_tokenizer(vocabulary)
+    size = whole_number("the vocabulary's size", vocabulary if tokenizer is None else tokenizer.vocab_size)
+    shape = (whole_number("count", count), whole_number("length", length))
+    drawn = np.random.RandomState(whole_number("seed", seed, 0)).randint(0, size, shape)  # the paper's generator
+    opening = torch.tensor(() if tokenizer is None else opening_ids(tokenizer), dtype=torch.long).expand(count, -1)
+    return torch.cat([opening, torch.from_numpy(drawn).long().repeat(1, repeats)], 1), tokenizer
+
+
+def copying(
+    vocabulary: Any, count: int = 100, *, length: int = 25, repeats: int = 3, skip: int = 4, seed: int = 42
+) -> Task:
+    """Uniform ids, repeated, and judged token by token in the last repeat after its first `skip`.
+
+    The defaults give the paper's very sequences. `vocabulary` is a tokenizer, whose BOS is added if it adds one to
+    text, or the number of ids.
+    """
+    ids, tokenizer = _repeated(vocabulary, count, length, whole_number("repeats", repeats, 2), seed)
+    if whole_number("skip", skip, 0) >= length:
+        raise ValueError(f"skip must be less than the length, {length}, not {skip}")
+    examples = [Example(tuple(row[: skip - length]), tuple(row[skip - length :])) for row in ids.tolist()]
+    return Task("copying", examples, "tokens", tokenizer)
+
+
+def copying_probe(vocabulary: Any, count: int = 50, *, length: int = 25, seed: int = 2024) -> dict[str, Tensor]:
+    """The batch on which the paper ranks heads, for `score_heads(model, batch, exclude_first=True)`."""
+    ids, _ = _repeated(vocabulary, count, length, 2, seed)
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def fuzzy_copying(
+    tokenizer: Any, count: int = 100, *, length: int = 10, words: Iterable[str] = ours.NOUNS, seed: int = 0
+) -> Task:
+    """`length` lower-case words, and then the same in upper case. The last word is the answer."""
+    given = word_list("words", words, 1)
+    pool = word_list("words", [word.lower() for word in given], whole_number("length", length, 2))
+    draw = generator(seed, "fuzzy copying")
+    rows = [draw.sample(pool, length) for _ in range(whole_number("count", count))]
+    prompts = [" ".join(row + [word.upper() for word in row[:-1]]) for row in rows]
+    return from_text(tokenizer, prompts, [f" {row[-1].upper()}" for row in rows], name="fuzzy copying")
+
+
+def ioi(
+    tokenizer: Any,
+    count: int = 100,
+    *,
+    symbols: bool = False,
+    names: Iterable[str] | None = None,
+    templates: Iterable[str] = ours.IOI_TEMPLATES,
+    places: Iterable[str] = ours.PLACES,
+    things: Iterable[str] = ours.THINGS,
+    seed: int = 0,
+) -> Task:
+    """Indirect object identification: B and A go somewhere, and B hands something to whom? A is right, and B wrong.
+
+    With `symbols`, strings such as `#&` stand for the names. A template holds {A} and {B}, perhaps {place} and
+    {thing}, and ends just before the answer.
+    """
+    if symbols and names is not None:
+        raise ValueError("give names= or symbols=True, not both")
+    people = word_list("names", (ours.SYMBOLS if symbols else ours.NAMES) if names is None else names, 2)
+    forms = [check_template(form, "AB", ("place", "thing")).rstrip() for form in word_list("templates", templates, 1)]
+    places, things = word_list("places", places, 1), word_list("things", things, 1)
+    draw, scenes = generator(seed, "ioi"), generator(seed, "scenes")  # names and symbols get the same scenes
+    pairs = [_distinct_labels(draw, people, 2, symbols) for _ in range(whole_number("count", count))]
+    prompts = [
+        scenes.choice(forms).format(A=a, B=b, place=scenes.choice(places), thing=scenes.choice(things))
+        for a, b in pairs
+    ]
+    name = "IOI with symbols" if symbols else "IOI"
+    return from_text(tokenizer, prompts, [f" {a}" for a, _ in pairs], [[f" {b}"] for _, b in pairs], name=name)
+
+
+def _distinct_labels(draw: random.Random, pool: list[str], count: int, symbols: bool) -> list[str]:
+    """Symbol strings are drawn to differ in their first character, where the pool allows."""
+    if not symbols:
+        return draw.sample(pool, count)
+    shuffled = draw.sample(pool, len(pool))
+    firsts = list({symbol[0]: symbol for symbol in shuffled}.values())
+    return (firsts if len(firsts) >= count else shuffled)[:count]
+
+
+def classification(
+    tokenizer: Any,
+    count: int = 100,
+    *,
+    labels: str = "plain",
+    shots: int = 20,
+    classes: Mapping[str, Iterable[str]] = ours.CLASSES,
+    template: str = "{word} is {label}, ",
+    queries: int = 1,
+    seed: int = 0,
+) -> Task:
+    """In-context classification: `shots` words with their labels, and then a word that was not shown.
+
+    Args:
+        labels: "plain", the names of the classes; "permuted", those names with none in its own place; or "symbols".
+        classes: {name: its words}. They are shown equally often, as far as `shots` allows.
+        queries: how many prompts share one set of demonstrations. `evaluate` computes the shared part once.
+    """
+    if labels not in LABELLINGS:
+        raise ValueError(f"labels must be one of {', '.join(LABELLINGS)}, not {labels!r}")
+    if not isinstance(classes, Mapping):
+        raise TypeError(f"classes must map each name to its words, not be a {type(classes).__name__}")
+    names = word_list("classes", classes, 2)
+    count, queries = whole_number("count", count), whole_number("queries", queries)
+    most_shown = -(-whole_number("shots", shots, 0) // len(names))
+    members = {name: word_list(f"classes[{name!r}]", classes[name], most_shown + 1) for name in names}
+    every = [word for words in members.values() for word in words]
+    if len(set(every)) < len(every):
+        raise ValueError(f"the word {next(word for word in every if every.count(word) > 1)!r} is in two classes")
+    check_template(template, ("word", "label"))
+
+    draw, labelling = generator(seed, "classification"), generator(seed, "labels")  # the same words for each labelling
+    prompts, answers, rivals = [], [], []
+    for first in range(0, count, queries):
+        label = dict(zip(names, _labels(labelling, names, labels), strict=True))
+        unseen = {name: draw.sample(words, len(words)) for name, words in members.items()}
+        shown = draw.sample((draw.sample(names, len(names)) * most_shown)[:shots], shots)
+        demonstrations = [{"word": unseen[name].pop(), "label": label[name]} for name in shown]
+        for index in range(first, min(first + queries, count)):
+            name = names[index % len(names)]
+            word = unseen[name][index // len(names) % len(unseen[name])]
+            prompts.append(few_shot(template, "label", demonstrations, {"word": word}))
+            answers.append(label[name])
+            rivals.append([label[other] for other in names if other != name])
+    return from_text(tokenizer, prompts, answers, rivals, name=f"classification ({labels})")
+
+
+def _labels(draw: random.Random, names: list[str], labelling: str) -> list[str]:
+    if labelling == "symbols":
+        return _distinct_labels(draw, word_list("the list of symbols", ours.SYMBOLS, len(names)), len(names), True)
+    labels = names
+    while labelling == "permuted" and any(label == name for label, name in zip(labels, names, strict=True)):
+        labels = draw.sample(names, len(names))
+    return labels

@@ -1,0 +1,200 @@
+"""How well a model does a task."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headscope.arguments import check_fits, whole_number
+from headscope.concepts.states import Layers, check_layers
+from headscope.models.branches import Line, group_trees, grow_trees, run_trees
+from headscope.models.decoding import continue_greedily
+from headscope.models.forward import MODEL_LOCK, Runner
+from headscope.models.loading import ModelLike
+from headscope.models.replay import Replay
+from headscope.models.residuals import editing_stream
+from headscope.models.structure import Anatomy
+from headscope.models.survey import anatomy_of
+from headscope.models.tokens import Vocabulary
+from headscope.progress import progress_bar
+from headscope.tasks.arithmetic import final_number, solution_ended
+from headscope.tasks.task import Task
+
+_CACHED_TOKENS = 2**14  # in the KV cache of the prompts that are continued together
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation:
+    """Tensors run over the task's examples."""
+
+    task: Task
+    correct: Tensor  # 1 or 0; a fraction for a tie between options, and for a task that is judged by tokens
+    probabilities: Tensor  # of the whole answer; by tokens, their mean; NaN for a task that is judged by numbers
+    states: Tensor | None = None  # [layers, examples, width], at each prompt's last token
+    solutions: list[str] | None = None  # what the model wrote, for a task that is judged by numbers
+
+    @property
+    def accuracy(self) -> float:
+        return self.correct.double().mean().item()
+
+    @property
+    def probability(self) -> float:
+        return self.probabilities.double().mean().item()
+
+    def __repr__(self) -> str:
+        chance = "" if self.task.chance is None else f" (chance {self.task.chance:.3f})"
+        probability = "" if self.solutions else f", probability {self.probability:.3f}"
+        return f"{self.task.name}: accuracy {self.accuracy:.3f}{chance}{probability}, {len(self.task)} examples"
+
+
+def evaluate(
+    model: ModelLike,
+    task: Task,
+    *,
+    states: Layers | bool = False,
+    max_new_tokens: int | None = None,
+    progress: bool = True,
+) -> Evaluation:
+    """Judges the model's answers. It sees any enclosing `ablate`, weight edit or `patch_task_vector`.
+
+    Prompts and options that begin alike share that part's computation.
+
+    Args:
+        states: True, or some layers: also keep the residual state at each prompt's last token, from the same pass.
+        max_new_tokens: for a task that is judged by numbers; by default half as many again as its longest answer.
+    """
+    if not isinstance(task, Task):
+        raise TypeError(f"expected a Task, such as tasks.ioi(tokenizer), not a {type(task).__name__}")
+    anatomy = anatomy_of(model)
+    replay = Replay(Runner(anatomy))
+    _check_fit(anatomy, task)
+    layers = (
+        [] if states is False or states is None else check_layers(None if states is True else states, anatomy.layers)
+    )
+    if task.judging != "number":
+        return _judge(replay, task, layers, progress)
+    if layers or anatomy.config is None:
+        raise ValueError(f"{task.name} is solved by generating, which needs a transformers model and keeps no states")
+    longest = max(len(example.answer) for example in task.examples)
+    limit = longest * 3 // 2 if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens)
+    return _solve(anatomy, task, limit, progress)
+
+
+def _check_fit(anatomy: Anatomy, task: Task) -> None:
+    if anatomy.predicts_masked:
+        raise ValueError(f"{anatomy.name} does not predict next tokens, which tasks need")
+    tokens = {token for prompt, answer, rivals in task.examples for part in (prompt, answer, *rivals) for token in part}
+    Vocabulary(anatomy).check(torch.tensor(list(tokens)))
+    longest = max(len(prompt) + max(map(len, (answer, *rivals))) - 1 for prompt, answer, rivals in task.examples)
+    if anatomy.max_length and longest > anatomy.max_length:
+        raise ValueError(
+            f"an example of {task.name} has {longest:,} tokens, but {anatomy.name} has only {anatomy.max_length:,} "
+            "positions; use fewer shots or shorter prompts"
+        )
+
+
+def _judge(replay: Replay, task: Task, layers: list[int], progress: bool) -> Evaluation:
+    options = [(prompt, option) for prompt, answer, rivals in task.examples for option in (answer, *rivals)]
+    lines = [Line(prompt, option[:-1]) for prompt, option in options]
+    finals, readers, states = _run(replay, lines, layers, f"evaluating {task.name}"[:40], progress)
+    sizes = [len(option) for _, option in options]
+    targets = torch.tensor([token for _, option in options for token in option])
+    log_probabilities, best = _unembed(
+        replay, finals, torch.tensor([i for line in lines for i in readers[line]]), targets
+    )
+
+    def by_option(values: Tensor, reduce: str) -> Tensor:
+        return torch.segment_reduce(values.double(), reduce, lengths=torch.tensor(sizes))
+
+    counts = [1 + len(example.rivals) for example in task.examples]
+    answers = list(accumulate(counts[:-1], initial=0))
+    totals = by_option(log_probabilities, "sum")
+    probabilities = totals.exp()[answers]
+    if task.judging == "choice":
+        winners = [scores == scores.max() for scores in totals.split(counts)]
+        correct = torch.stack([won[0] / won.sum() for won in winners])
+    elif task.judging == "exact":
+        correct = by_option(best, "min")
+    else:
+        correct, probabilities = by_option(best, "mean"), by_option(log_probabilities.exp(), "mean")
+    kept = torch.stack([states[lines[answer]] for answer in answers], 1) if layers else None
+    return Evaluation(task, correct.float(), probabilities.float(), kept)
+
+
+def _run(
+    replay: Replay, lines: list[Line], layers: list[int], description: str, progress: bool
+) -> tuple[Tensor, dict[Line, list[int]], dict[Line, Tensor]]:
+    """The last block's outputs [n, d]; which of them each line reads; and each line's states [layers, d]."""
+    anatomy = replay.runner.anatomy
+    trees = grow_trees(lines, anatomy)
+    finals: list[Tensor] = []
+    readers: dict[Line, list[int]] = {}
+    states: dict[Line, Tensor] = {}
+    ends: dict[Line, tuple[int, int]] = {}
+    kept: dict[int, Tensor] = {}
+
+    def keep(layer: int, stream: Tensor) -> None:
+        if not states and not kept:
+            check_fits("the states", 8 * len(layers) * len(lines) * stream.shape[2], "choose fewer layers")
+        kept[layer] = stream[tuple(zip(*ends.values(), strict=True))].float().cpu()
+
+    with progress_bar(description, "tokens", sum(map(len, trees)), show=progress) as bar:
+        for group in group_trees(trees, anatomy):
+            places: dict[tuple[int, int], int] = {}
+            before = sum(map(len, finals))
+            ends.clear()
+            for row, tree in enumerate(group):
+                for line, path in tree.paths.items():
+                    read = [(row, column) for column in path[len(line.prompt) - 1 :]]
+                    readers[line] = [places.setdefault(place, before + len(places)) for place in read]
+                    ends[line] = read[0]
+            with MODEL_LOCK, editing_stream(anatomy, set(layers), keep):
+                finals.append(run_trees(replay, group)[tuple(zip(*places, strict=True))])
+            if layers:
+                states.update(zip(ends, torch.stack([kept[layer] for layer in layers], 1), strict=True))
+            bar.update(sum(map(len, group)))
+    return torch.cat(finals), readers, states
+
+
+def _unembed(replay: Replay, finals: Tensor, sources: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each target's log-probability after finals[source], and whether it is the first choice there."""
+    log_probabilities, best = (
+        torch.empty(len(targets), dtype=torch.float32),
+        torch.empty(len(targets), dtype=torch.bool),
+    )
+    first = 0
+    for part in finals.tensor_split(-(-len(finals) // replay.chunk)):
+        logits = replay.logits(part).log_softmax(1)
+        here = (sources >= first) & (sources < first + len(part))
+        rows, wanted = (sources[here] - first).to(logits.device), targets[here].to(logits.device)
+        log_probabilities[here], best[here] = logits[rows, wanted].cpu(), (logits.argmax(1)[rows] == wanted).cpu()
+        first += len(part)
+    if log_probabilities.isnan().any():
+        raise ValueError(f"the logits of {replay.runner.anatomy.name} are not finite (NaN or inf)")
+    return log_probabilities, best
+
+
+def _solve(anatomy: Anatomy, task: Task, limit: int, progress: bool) -> Evaluation:
+    def text(ids: Any) -> str:
+        return task.tokenizer.decode(ids, skip_special_tokens=True)
+
+    def finished(ids: list[int]) -> bool:
+        return ids[-1] == task.tokenizer.eos_token_id or solution_ended(text(ids))
+
+    prompts = [example.prompt for example in task.examples]
+    order = torch.tensor([len(prompt) for prompt in prompts]).argsort(stable=True)
+    at_once = 1 if anatomy.equal_lengths else max(_CACHED_TOKENS // (max(map(len, prompts)) + limit), 1)
+    solutions = [""] * len(task)
+    with progress_bar(f"solving {task.name}", "problems", len(task), show=progress) as bar:
+        for group in map(Tensor.tolist, order.split(at_once)):
+            written = continue_greedily(anatomy, [prompts[index] for index in group], limit, finished)
+            for index, ids in zip(group, written, strict=True):
+                solutions[index] = text(ids)
+            bar.update(len(group))
+    pairs = [
+        (final_number(mine), final_number(text(e.answer))) for mine, e in zip(solutions, task.examples, strict=True)
+    ]
+    correct = torch.tensor([found is not None and found == right for found, right in pairs]).float()
+    return Evaluation(task, correct, correct * torch.nan, solutions=solutions)
