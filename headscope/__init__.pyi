@@ -1,3 +1,4 @@
+from . import plots as plots
 from . import studies as studies
 from .ablation.attribution import attribute_heads as attribute_heads
 from .ablation.context import ablate as ablate
@@ -27,6 +28,8 @@ from .patterns import PatternMaps as PatternMaps
 from .patterns import Patterns as Patterns
 from .patterns import TopKeys as TopKeys
 from .probes import repeated_tokens as repeated_tokens
+from .reporting import Report as Report
+from .reporting import report as report
 from .results import HeadScores as HeadScores
 from .retrieval import RetrievalScores as RetrievalScores
 from .retrieval import retrieval_scores as retrieval_scores

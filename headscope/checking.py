@@ -37,7 +37,7 @@ class Check:
 
 
 def check(model: ModelLike, *, stack: str | None = None, backend: str | None = None) -> Check:
-    """Compares every head's pattern on two short sequences: fused and padded, against eager and one at a time."""
+    """Compares every head's pattern on two short sequences: fused and padded, against eager and unpadded."""
     model = as_model(model)
     probe = repeated_tokens(model, sequences=2, length=12)
     batch = [probe[0], probe[1, :-7]]

@@ -45,7 +45,7 @@ def _is_text(string: str) -> bool:
 def _lines(file: TextIO, path: Path, longest: int) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(longest), ""), 1):
         if not _is_text(line):
-            raise ValueError(f"{path}, line {number}: this is not UTF-8 text; save the file as UTF-8")
+            raise ValueError(f"{path}, line {number}: not UTF-8 text, or it holds a NUL; save the file as UTF-8")
         yield line
 
 
@@ -69,7 +69,7 @@ def _json_lines(lines: Iterator[str], path: Path, column: str) -> Iterator[str]:
             record = json.loads(line.removeprefix("\ufeff"))  # files joined with `cat` keep their marks
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)
-            raise ValueError(f"{path}, line {number}: not one JSON value on a line ({reason})") from None
+            raise ValueError(f"{path}, line {number}: JSONL needs one JSON object on each line ({reason})") from None
         if isinstance(record, dict):
             if column not in record:
                 raise ValueError(f"{path}, line {number}: no field {column!r} among {list(record)}; name one as column")

@@ -43,6 +43,8 @@ class PatternMaps(dict[Head, Any], Plottable):
     `query_ids` [B, Q] are the queries' tokens.
     """
 
+    tokenizer: Any = None  # labels the tokens in plots; it is not saved
+
     def __init__(self, maps: dict[Head, Any], kind: str, pool: int, ids: Tensor, queries: Tensor, query_ids: Tensor):
         super().__init__(maps)
         self.kind, self.pool, self.ids, self.queries, self.query_ids = kind, pool, ids, queries, query_ids

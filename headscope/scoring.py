@@ -130,12 +130,15 @@ def score_heads(
 
     settings = {"layers": scorer.layers, "rows": rows, "exclude_first": bool(exclude_first)}
     settings |= {"ablation": edits and edits.description, "default_probe": batch is None}
+    maps = scorer.patterns.result() if scorer.patterns else None
+    if maps is not None:
+        maps.tokenizer = vocabulary.found_tokenizer
     return HeadScores(
         names,
         scorer.tally,
         provenance(runner) | settings | sizes,
         per_token=None if scorer.per_token is None else dict(zip(names, scorer.per_token, strict=True)),
-        patterns=scorer.patterns and scorer.patterns.result(),
+        patterns=maps,
         places=scorer.places,
     )
 

@@ -72,7 +72,7 @@ class Places:
         return cls(torch.full(shape, -torch.inf, dtype=torch.float32), torch.full(shape, -1), torch.full(shape, -1))
 
     def add(self, layer: int, values: Tensor, rows: Tensor, columns: Tensor) -> None:
-        """Values [scores, b, heads, t], -inf where a row does not count, of the caller's rows [b] and columns [b, t]."""
+        """Values [scores, b, heads, t], -inf where they do not count, at the caller's rows [b] and columns [b, t]."""
         flat = values.transpose(1, 2).flatten(2)
         best, index = (x.cpu() for x in flat.topk(min(self.values.shape[3], flat.shape[2])))
         here = Places(*(x[:, layer, : values.shape[2]] for x in vars(self).values()))

@@ -58,16 +58,26 @@ def compile_launch(launch):
     return launch.kernel.warmup(grid=(launch.programs,), **launch.arguments)
 
 
+def spills_in_a_loop(assembly):
+    code = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(.*?);", assembly)]
+    jumps = [(int(jump[1], 16), address) for address, text in code if (jump := re.search(r"BRA.*0x(\w+)", text))]
+    spills = [address for address, text in code if re.search(r"\b(LDL|STL)\b", text)]
+    return any(start <= spill <= end for start, end in jumps for spill in spills)
+
+
 def describe(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name], text=True
+        )
     return {
         "kernel": compiled.name,
         "shared": compiled.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "spills_in_a_loop": spills_in_a_loop(usage),
         "wgmma": "wgmma" in compiled.asm["ptx"],
         "pipelined": "cp.async" in compiled.asm["ptx"],
     }

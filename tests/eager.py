@@ -38,3 +38,19 @@ def padded(sequences, side="right", width=None):
         columns = slice(width - len(sequence), None) if side == "left" else slice(len(sequence))
         ids[row, columns], mask[row, columns] = sequence, 1
     return {"input_ids": ids, "attention_mask": mask}
+
+
+def snapshot(model):
+    """All that a call might leave changed, in a form that == compares."""
+
+    def describe(module):
+        config = vars(module).get("config")
+        hooks = [list(getattr(module, f"_{kind}_hooks")) for kind in ("forward", "forward_pre", "backward")]
+        return sorted(vars(module)), module.training, hooks, config and (config._attn_implementation, config.to_dict())
+
+    tensors = [(name, x.flatten().tolist()) for name, x in (*model.named_parameters(), *model.named_buffers())]
+    return (
+        [describe(module) for module in model.modules()],
+        tensors,
+        [(p.requires_grad, p.grad) for p in model.parameters()],
+    )

@@ -69,7 +69,8 @@ def _gradients(experiment: Experiment, readings: Readings) -> tuple[float, dict[
 
     with MODEL_LOCK, editing_heads(output_projections(anatomy), anatomy.heads, keep):
         final = readings.of(replay.residuals(readings.micro.inputs(), run)[-1])
-    total, slopes = 0.0, []
+    total = 0.0
+    slopes: list[Tensor] = []
     for part in experiment.chunks(readings):  # each chunk's logits are gone before the next are made
         piece = final[part].detach().requires_grad_()
         logits = replay.logits(piece, run)

@@ -80,7 +80,7 @@ def ablate(
 
 def _corrupted_outputs(runner: Runner, corrupted: Batch, layers: list[int]) -> dict[int, Tensor]:
     """By layer, [real tokens, heads, size], in the order of the batch."""
-    outputs = {}
+    outputs: dict[tuple[int, int], Tensor] = {}
     for micro in micro_batches(corrupted.sequences, runner.anatomy):
         for layer, z in head_outputs(runner, micro, layers).items():
             outputs |= {(layer, id(s)): z[b, : len(s)] for b, s in enumerate(micro.sequences)}

@@ -38,8 +38,8 @@ def add_window_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--window", type=positive, metavar="N", help="cut text every N tokens (default: the context)")
 
 
-def add_text_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--text", metavar="FILE", help="a .txt, .jsonl or .csv file (default: repeated random tokens)")
+def add_text_options(parser: argparse.ArgumentParser, default: str = "repeated random tokens") -> None:
+    parser.add_argument("--text", metavar="FILE", help=f"a .txt, .jsonl or .csv file (default: {default})")
     parser.add_argument("--column", metavar="NAME", help="the field or column that holds the text (default: text)")
 
 

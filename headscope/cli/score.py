@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
             progress=not rank,
         )
     if not rank:
-        options.print_result(args, scores, scores.table(args.top), windows and windows.summary())
+        options.print_result(args, scores, scores.table(args.top), windows.summary() if windows else None)
         if args.out:
             scores.save(args.out)
 

@@ -145,6 +145,10 @@ class Runner:
             raise ValueError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}, eager")
         self.anatomy, self._asked = anatomy, backend
         self.eager_because: str | None = None  # why the kernels could not follow the model
+        if anatomy.off_interface and backend in BACKENDS:
+            raise self._refusal(OFF_INTERFACE)
+        if anatomy.off_interface:
+            self.eager_because = OFF_INTERFACE
         self.backends: set[str] = set()  # those that ran
 
     def observe(self, inputs: Inputs, layers: Collection[int], observe: Observer) -> None:
@@ -168,11 +172,14 @@ class Runner:
             return self._attempt(module, _Pass(self.anatomy, inputs, wanted, observe, last))
         except CannotFollow as reason:
             if self.eager_because or self._asked or self.anatomy.config is None:
-                route = f" with the {self._asked!r} backend" if self._asked else ""
-                hint = "; leave backend= out to use its eager attention" * (self._asked not in (None, "eager"))
-                raise ValueError(f"cannot follow {self.anatomy.name}{route}: {reason}{hint}") from None
+                raise self._refusal(str(reason)) from None
             self.eager_because = str(reason)
         return self._run(module, inputs, wanted, observe, last)
+
+    def _refusal(self, reason: str) -> ValueError:
+        route = f" with the {self._asked!r} backend" if self._asked else ""
+        hint = "; leave backend= out to use its eager attention" * (self._asked in BACKENDS)
+        return ValueError(f"cannot follow {self.anatomy.name}{route}: {reason}{hint}")
 
     def _attempt(self, module: nn.Module, current: _Pass) -> Any:
         anatomy, output, had_work = self.anatomy, None, bool(current.wanted)

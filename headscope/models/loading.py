@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from torch import nn
 
 ModelLike = nn.Module | str | os.PathLike[str]
@@ -69,7 +70,7 @@ def load_model(
                 trust_remote_code=False,
                 output_loading_info=True,
             )
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise ValueError(
             f"cannot load safetensors weights for {os.fspath(name)!r}; to use other files, load the model yourself "
             f"and pass it in ({error})"

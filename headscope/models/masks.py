@@ -1,4 +1,4 @@
-"""transformers' masks as ranges of keys. Its mask function gets an opaque predicate, which is matched to known forms."""
+"""transformers' masks as ranges of keys. A mask comes as an opaque predicate, which is matched to known forms."""
 
 from collections.abc import Callable
 from typing import Any

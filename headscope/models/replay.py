@@ -16,6 +16,7 @@ from headscope.models.patching import replaced
 
 _LOGITS_PER_CHUNK = {"cpu": 8_000_000}  # just under the size above which malloc maps fresh pages for every tensor
 _LOGITS_PER_CHUNK_ELSEWHERE = 2**27
+_CHUNK_POSITIONS = (64, 4096)
 
 
 class Replay:
@@ -30,7 +31,8 @@ class Replay:
         self.runner, self._blocks = runner, list(anatomy.blocks)
         self._extra_outputs: int | None = None  # None where a block returns a bare tensor
         logits = _LOGITS_PER_CHUNK.get(anatomy.device.type, _LOGITS_PER_CHUNK_ELSEWHERE)
-        self.chunk = min(max(logits // (anatomy.vocabulary or 50_000), 32), 4096)  # positions unembedded at once
+        fewest, most = _CHUNK_POSITIONS
+        self.chunk = min(max(logits // (anatomy.vocabulary or 50_000), fewest), most)  # positions unembedded at once
 
     def residuals(self, inputs: Inputs, run: Callable[[Inputs], Any] | None = None) -> list[Tensor]:
         """The residual stream [b, t, d] after each block, from a pass that ends there."""

@@ -43,6 +43,12 @@ class Anatomy:
         return next((p.dtype for p in self.body.parameters() if p.is_floating_point()), torch.float32)
 
     @property
+    def off_interface(self) -> bool:
+        """Whether it is one of transformers' own models that compute attention by hand. For others a pass tells."""
+        kind: Any = type(self.model)
+        return kind.__module__.startswith("transformers.") and not kind._can_set_attn_implementation()
+
+    @property
     def predicts_masked(self) -> bool:
         """Whether its logits are about the token at each position, rather than the next."""
         return type(self.model).__name__.endswith(("ForMaskedLM", "ForPreTraining"))

@@ -1,7 +1,7 @@
 """The one choice of matrix-product library on the CPU.
 
 torch multiplies float32 with MKL, which on AMD processors runs at half the rate of oneDNN, also part of torch.
-bench/test_linear_speed.py measures the two on any machine.
+bench/test_op_speed.py measures the two on any machine.
 """
 
 from typing import Any

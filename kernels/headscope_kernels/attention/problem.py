@@ -45,7 +45,7 @@ class Request:
 
     targets: Tensor | None = None  # [N, B, T]: one key per row; out of the row's range it has weight 0
     spans: Tensor | None = None  # [N, B, T, 2]: first key and one past the last
-    tokens: Tensor | None = None  # [B, T], none negative: asks for match_mass
+    tokens: Tensor | None = None  # [B, T], each 0 to MAX_LENGTH: asks for match_mass
     entropy: bool = False
     distance: bool = False
     max_weight: bool = False

@@ -23,7 +23,7 @@ _LARGE = 384  # from this size, LAPACK's own threads pay when there are too few 
 
 
 def svd(left: Tensor, right: Tensor | None, u: Tensor | None, s: Tensor, v: Tensor | None) -> None:
-    arrays = _input(left), _input(right), buffer(u), buffer(s), buffer(v)
+    arrays = buffer(left), buffer(right), buffer(u), buffer(s), buffer(v)
     _with_lapack(C.svd, *arrays, tasks=len(s), size=min(left.shape[1:]))
 
 
@@ -32,7 +32,7 @@ def r_factor(matrices: Tensor) -> Tensor:
         return reference.r_factor(matrices)
     batch, m, n = matrices.shape
     r = matrices.new_empty((batch, min(m, n), n))
-    _with_lapack(C.r_factor, _input(matrices), buffer(r), tasks=batch, size=min(m, n))
+    _with_lapack(C.r_factor, buffer(matrices), buffer(r), tasks=batch, size=min(m, n))
     return r
 
 
@@ -40,7 +40,7 @@ def project(rows: Tensor, basis: Tensor, keep: bool) -> Tensor:
     if not (rows.numel() and basis.numel()):
         return reference.project(rows, basis, keep)
     out = allocate(rows, rows.shape)
-    C.project(_input(rows), _input(basis), buffer(out), keep, _isa(), torch.get_num_threads())
+    C.project(buffer(rows), buffer(basis), buffer(out), keep, _isa(), torch.get_num_threads())
     return out
 
 
@@ -55,14 +55,9 @@ def principal_angles(first: Tensor, second: Tensor) -> Tensor:
 def _principal(first: Tensor, second: Tensor, angles: bool) -> Tensor:
     out = first.new_empty((len(first), len(second), min(first.shape[1], second.shape[1])))
     if out.numel():
-        arrays = _input(first), _input(second.contiguous()), buffer(out)
+        arrays = buffer(first), buffer(second.contiguous()), buffer(out)
         _with_lapack(C.principal, *arrays, angles, tasks=len(first) * len(second), size=out.shape[2])
     return out
-
-
-def _input(tensor: Tensor | None) -> Any:
-    # Weights mapped from an older safetensors file, such as GPT-2's, can start at any byte.
-    return buffer(tensor.clone() if tensor is not None and tensor.data_ptr() % tensor.element_size() else tensor)
 
 
 def _isa() -> str:

@@ -6,12 +6,13 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 from torch import Tensor
 
 from headscope_kernels.attention.gpu.patterns import LAST_KEY, pooled_kernel, top_kernel
 from headscope_kernels.attention.gpu.rows import rows_kernel
-from headscope_kernels.attention.gpu.settings import pattern_tiling, rows_tiling
+from headscope_kernels.attention.gpu.settings import Tiling, multiplies_float64, pattern_tiling, rows_tiling
 from headscope_kernels.attention.problem import (
     Logits,
     Measured,
@@ -58,13 +59,14 @@ def attend(
 def plan(
     logits: Logits, v: Tensor | None, request: Request, ablated: Tensor | None, capability: int
 ) -> tuple[Tensor | None, Measured, list[Launch]]:
-    """The outputs and the launches that fill them. Planning needs no GPU, so the kernels can be compiled without one."""
+    """The outputs and the launches that fill them. It needs no GPU, so the kernels can be compiled without one."""
     q, k = logits.q, logits.k
     batch, heads, length, head_size = q.shape
     measured = allocate(request, q.shape[:3], k.shape[2], q.device)
     out = None if v is None else allocate_output(q, v, q.dtype)
     value_size = 1 if v is None else v.shape[3]
     unit = logits.scale if logits.softcap is None and logits.bias is None else 1.0
+    precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
     shared = {
         "Q": q,
         "K": k,
@@ -82,10 +84,12 @@ def plan(
         "length": length,
         "HEAD": head_size,
         "BLOCK_HEAD": _padded(head_size),
-        "PRECISION": "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee",
+        "PRECISION": precision,
+        "WIDE": q.dtype is torch.float32 and precision == "ieee" and multiplies_float64(capability),
         "enable_fp_fusion": True,
     }
-    tiling = rows_tiling(capability, q.dtype, _padded(max(head_size, value_size)), logits.bias is not None)
+    many_sums = request.tokens is not None or request.entropy or request.distance or request.argmax
+    tiling = rows_tiling(capability, q.dtype, _padded(max(head_size, value_size)), logits.bias is not None, many_sums)
     arguments = {
         **shared,
         **tiling._asdict(),
@@ -99,7 +103,7 @@ def plan(
         "TargetMass": measured.target_mass,
         "Spans": _contiguous(request.spans),
         "SpanMass": measured.span_mass,
-        "Tokens": _contiguous(request.tokens),
+        "Tokens": None if request.tokens is None else _token_pairs(request.tokens, tiling.BLOCK_M),
         "MatchMass": measured.match_mass,
         "Entropy": measured.entropy,
         "Distance": measured.distance,
@@ -113,13 +117,15 @@ def plan(
         "BLOCK_VALUE": _padded(value_size),
     }
     launches = [Launch(rows_kernel, batch * heads * triton.cdiv(length, tiling.BLOCK_M), arguments)]
-    launches += [_plan_pattern(shared, *pair) for pair in zip(request.patterns, measured.patterns, strict=True)]
+    launches += [
+        _plan_pattern(shared, pattern_tiling(capability, q.dtype), *pair)
+        for pair in zip(request.patterns, measured.patterns, strict=True)
+    ]
     return out, measured, launches
 
 
-def _plan_pattern(shared: dict[str, Any], asked: PatternRequest, pattern: Pattern) -> Launch:
+def _plan_pattern(shared: dict[str, Any], tiling: Tiling, asked: PatternRequest, pattern: Pattern) -> Launch:
     batch, heads, lines, columns = pattern.weights.shape
-    tiling = pattern_tiling(shared["Q"].dtype)
     arguments = {
         **shared,
         **tiling._asdict(),
@@ -146,6 +152,11 @@ def _plan_pattern(shared: dict[str, Any], asked: PatternRequest, pattern: Patter
     }
     tiles = triton.cdiv(lines * query_slots, tiling.BLOCK_M) * triton.cdiv(columns * key_slots, tiling.BLOCK_N)
     return Launch(pooled_kernel, batch * heads * tiles, arguments)
+
+
+def _token_pairs(tokens: Tensor, block: int) -> Tensor:
+    """As float32, in which a comparison gives a factor in one instruction."""
+    return F.pad(tokens.float(), (1, -tokens.shape[1] % block), value=-1).unfold(1, 2, 1).contiguous()
 
 
 def _padded(size: int) -> int:

@@ -6,15 +6,20 @@ import triton.language as tl
 from headscope_kernels.attention.gpu.tiles import compute_logits, head_offset, hull, load_ranges, load_rows, mask_logits
 
 LAST_KEY = tl.constexpr(2**31 - 1)
+NO_ENTRY = tl.constexpr(-(2**30))
 
 
 @triton.jit
-def _load_queries(Queries, chosen, valid, sequence, head, layout, HEAD: tl.constexpr, BLOCK_HEAD: tl.constexpr):
+def _load_queries(
+    Queries, chosen, valid, sequence, head, layout, HEAD: tl.constexpr, BLOCK_HEAD: tl.constexpr, WIDE: tl.constexpr
+):
     Q, q_strides, KeyRanges, Normaliser, heads, length = layout
     rows = tl.load(Queries + chosen, mask=valid, other=-1)
     first, stop = load_ranges(KeyRanges + 2 * sequence.to(tl.int64) * length, rows, rows >= 0)
     real = first < stop
     q = load_rows(Q + head_offset(q_strides, sequence, head), q_strides, rows, real, HEAD, BLOCK_HEAD)
+    if WIDE:
+        q = q.to(tl.float64)
     at = (sequence.to(tl.int64) * heads + head) * length + rows
     shift = tl.load(Normaliser + 2 * at, mask=real, other=0.0)
     inverse = tl.load(Normaliser + 2 * at + 1, mask=real, other=0.0)
@@ -39,9 +44,9 @@ def _slots(tile, pool, step, SLOTS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["length", "head_count", "query_count", "lines", "columns", "query_pool", "key_pool"])
 def pooled_kernel(
-    Q, K, Bias, KeyRanges, Normaliser, q_strides, k_strides, bias_strides, scale, softcap, to_log2, heads, group, length,
-    Heads, Queries, head_count, query_count, KeyShift, Weights, lines, columns, query_pool, key_pool,
-    QUERY_SLOTS: tl.constexpr, KEY_SLOTS: tl.constexpr,
+    Q, K, Bias, KeyRanges, Normaliser, q_strides, k_strides, bias_strides, scale, softcap, to_log2, heads, group,
+    length, Heads, Queries, head_count, query_count, KeyShift, Weights, lines, columns, query_pool, key_pool,
+    QUERY_SLOTS: tl.constexpr, KEY_SLOTS: tl.constexpr, WIDE: tl.constexpr,
     HEAD: tl.constexpr, BLOCK_HEAD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """A program owns the cells that it writes, so no sum is atomic."""
@@ -62,7 +67,7 @@ def pooled_kernel(
     for query_step in range(0, query_pool, QUERY_SLOTS):
         chosen, in_cell = _slots(line_tile, query_pool, query_step, QUERY_SLOTS, BLOCK_M)
         queries = _load_queries(
-            Queries, chosen, in_cell & (chosen < query_count), sequence, head, layout, HEAD, BLOCK_HEAD
+            Queries, chosen, in_cell & (chosen < query_count), sequence, head, layout, HEAD, BLOCK_HEAD, WIDE
         )
         begin, end = hull(queries[3], queries[4])
         seen = (first_key < end) & (first_key + COLUMNS * key_pool > begin)
@@ -81,8 +86,8 @@ def pooled_kernel(
 
 @triton.jit(do_not_specialize=["length", "head_count", "query_count", "top"])
 def top_kernel(
-    Q, K, Bias, KeyRanges, Normaliser, q_strides, k_strides, bias_strides, scale, softcap, to_log2, heads, group, length,
-    Heads, Queries, head_count, query_count, Entries, top, BLOCK_TOP: tl.constexpr,
+    Q, K, Bias, KeyRanges, Normaliser, q_strides, k_strides, bias_strides, scale, softcap, to_log2, heads, group,
+    length, Heads, Queries, head_count, query_count, Entries, top, BLOCK_TOP: tl.constexpr, WIDE: tl.constexpr,
     HEAD: tl.constexpr, BLOCK_HEAD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Each row's largest weights, unsorted. An entry is (the weight's bits << 32) + LAST_KEY - key, or negative."""
@@ -94,7 +99,7 @@ def top_kernel(
     layout = (Q, q_strides, KeyRanges, Normaliser, heads, length)
     chosen = tl.program_id(0) % blocks * BLOCK_M + tl.arange(0, BLOCK_M)
     Queries += sequence.to(tl.int64) * query_count
-    queries = _load_queries(Queries, chosen, chosen < query_count, sequence, head, layout, HEAD, BLOCK_HEAD)
+    queries = _load_queries(Queries, chosen, chosen < query_count, sequence, head, layout, HEAD, BLOCK_HEAD, WIDE)
     begin, end = hull(queries[3], queries[4])
 
     place = tl.arange(0, BLOCK_TOP)[None, :]
@@ -102,12 +107,12 @@ def top_kernel(
     for start in range(begin, end, BLOCK_N):
         keys = start + tl.arange(0, BLOCK_N)
         weights = _weights(queries, keys, keys < end, source, to_log2, HEAD, PRECISION)
-        entries = (weights.to(tl.int32, bitcast=True).to(tl.int64) << 32) + (LAST_KEY - keys)[None, :]
-        entries = tl.where(weights > 0, entries, -LAST_KEY)
+        entries = (weights.to(tl.int32, bitcast=True).to(tl.int64) << 32) - keys[None, :] + LAST_KEY
+        entries = tl.where(weights > 0, entries, NO_ENTRY)
         offer, floor = tl.max(entries, 1), tl.min(best, 1)
         while tl.max((offer > floor).to(tl.int32)) > 0:  # a row's entries are distinct, so one is replaced at a time
             best = tl.where((best == floor[:, None]) & (offer > floor)[:, None], offer[:, None], best)
-            entries = tl.where(entries == offer[:, None], -LAST_KEY, entries)
+            entries = tl.where(entries == offer[:, None], NO_ENTRY, entries)
             offer, floor = tl.max(entries, 1), tl.min(best, 1)
     at = (pattern.to(tl.int64) * query_count + chosen[:, None]) * top + place
     tl.store(Entries + at, best, mask=(chosen[:, None] < query_count) & (place < top))

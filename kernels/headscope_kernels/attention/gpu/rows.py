@@ -59,15 +59,14 @@ def _sweep(
             gap = rows.to(tl.float32)[:, None] - keys.to(tl.float32)[None, :]
             distance = distance * alpha + tl.sum(p * (tl.abs(gap) if EDGE else gap), 1)
         if Tokens is not None:
-            key_token = tl.load(Tokens + keys, mask=keys < end, other=0)
-            token_before = tl.load(Tokens + keys - 1, mask=(keys > 0) & (keys < end), other=-1)
+            token_before, key_token = tl.split(tl.load(Tokens + 2 * keys[:, None] + tl.arange(0, 2)[None, :]))
             is_copy = token[:, None] == key_token[None, :]
             is_successor = token[:, None] == token_before[None, :]
             if EDGE:
                 is_copy &= keys[None, :] < rows[:, None]
                 is_successor &= keys[None, :] <= rows[:, None]
-            copies = copies * alpha + tl.sum(tl.where(is_copy, p, 0.0), 1)
-            successors = successors * alpha + tl.sum(tl.where(is_successor, p, 0.0), 1)
+            copies = copies * alpha + tl.sum(p * is_copy.to(tl.float32), 1)
+            successors = successors * alpha + tl.sum(p * is_successor.to(tl.float32), 1)
         l_i = l_i * alpha + tl.sum(p, 1)
         m_i = m_new
         if V is not None:
@@ -95,14 +94,14 @@ def _target_logits(
     It rounds exactly as the main loop does, which a separate dot product would not where logits are near 1e5.
     """
     q, rows, real, first, stop, _ = queries
-    logit = tl.full([BLOCK_M], float("-inf"), tl.float32)
+    logit = tl.zeros([BLOCK_M], tl.float32)
     for part in range(0, BLOCK_M, BLOCK_N):
         owners = first_row + part + tl.arange(0, BLOCK_N)
         keys = tl.load(Targets + owners, mask=owners < length, other=-1)
         s = compute_logits(q, rows, real, keys, (keys >= 0) & (keys < key_stop), source, HEAD, PRECISION)
-        s = tl.where(rows[:, None] == owners[None, :], mask_logits(s, keys, first, stop), float("-inf"))
-        logit = tl.maximum(logit, tl.max(s, 1))
-    return logit
+        logit += tl.sum(tl.where(rows[:, None] == owners[None, :], s, 0.0), 1)
+    target = tl.load(Targets + rows, mask=real, other=-1)
+    return tl.where((target >= first) & (target < stop), logit, float("-inf"))
 
 
 @triton.jit
@@ -124,13 +123,16 @@ def _span_sum(
 
 @triton.jit(do_not_specialize=["batch", "length", "target_count", "span_count"])
 def rows_kernel(
-    Q, K, Bias, KeyRanges, Normaliser, q_strides, k_strides, bias_strides, scale, softcap, to_log2, heads, group, length,
-    V, Out, v_strides, out_strides, Sinks, Ablated, Targets, TargetMass, Spans, SpanMass, Tokens, MatchMass,
+    Q, K, Bias, KeyRanges, Normaliser, q_strides, k_strides, bias_strides, scale, softcap, to_log2, heads, group,
+    length, V, Out, v_strides, out_strides, Sinks, Ablated, Targets, TargetMass, Spans, SpanMass, Tokens, MatchMass,
     Entropy, Distance, MaxWeight, Argmax, batch, target_count, span_count,
-    EXCLUDE_FIRST: tl.constexpr, VALUE: tl.constexpr, BLOCK_VALUE: tl.constexpr,
+    EXCLUDE_FIRST: tl.constexpr, WIDE: tl.constexpr, VALUE: tl.constexpr, BLOCK_VALUE: tl.constexpr,
     HEAD: tl.constexpr, BLOCK_HEAD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Q, K, V, Out and Bias are strided; the other tensors are contiguous."""
+    """Q, K, V, Out and Bias are strided; the other tensors are contiguous.
+
+    Tokens holds (the token before, the token) for each position, padded to whole blocks so that no load is masked.
+    """
     blocks = tl.cdiv(length, BLOCK_M)
     first_row = (blocks - 1 - tl.program_id(0) % blocks) * BLOCK_M  # late queries see the most keys: they go first
     sequence, head = tl.program_id(0) // blocks // heads, tl.program_id(0) // blocks % heads
@@ -142,13 +144,15 @@ def rows_kernel(
     measured_first = tl.maximum(first, 1) if EXCLUDE_FIRST else first
 
     q = load_rows(Q + head_offset(q_strides, sequence, head), q_strides, rows, real, HEAD, BLOCK_HEAD)
+    if WIDE:
+        q = q.to(tl.float64)
     K += head_offset(k_strides, sequence, head // group)
     source = (K, k_strides, Bias, bias_strides, head_offset(bias_strides, sequence, head), scale, softcap)
     v_offset = head_offset(v_strides, sequence, head // group)
     token = rows
     if Tokens is not None:
-        Tokens += in_sequence
-        token = tl.load(Tokens + rows, mask=exists, other=0)
+        Tokens += sequence.to(tl.int64) * blocks * (2 * BLOCK_M)
+        token = tl.load(Tokens + 2 * rows + 1)
     queries = (q, rows, real, measured_first, stop, token)
 
     # Tiles in [inner_begin, inner_end) are seen whole by every real row.

@@ -54,16 +54,19 @@ def compute_logits(q, rows, real, keys, valid, source, HEAD: tl.constexpr, PRECI
     """
     K, k_strides, Bias, bias_strides, bias_offset, scale, softcap = source
     k = load_rows(K, k_strides, keys, valid, HEAD, q.shape[1])
-    s = tl.dot(q, tl.trans(k), input_precision=PRECISION)
+    if q.dtype == tl.float64:
+        s = tl.dot(q, tl.trans(k.to(tl.float64)), input_precision="ieee", out_dtype=tl.float64)
+    else:
+        s = tl.dot(q, tl.trans(k), input_precision=PRECISION)
     if softcap is not None:
-        s = softcap * tanh(s * (scale / softcap))
+        s = softcap * tanh((s * (scale / softcap)).to(tl.float32))
     elif Bias is not None:
         s = s * scale
     if Bias is not None:
         offsets = rows.to(tl.int64)[:, None] * bias_strides[2] + keys.to(tl.int64)[None, :] * bias_strides[3]
         inside = real[:, None] if valid is None else real[:, None] & valid[None, :]
-        s += tl.load(Bias + bias_offset + offsets, mask=inside, other=0.0).to(tl.float32)
-    return s
+        s += tl.load(Bias + bias_offset + offsets, mask=inside, other=0.0).to(s.dtype)
+    return s.to(tl.float32)
 
 
 @triton.jit

@@ -1,0 +1,77 @@
+"""`score_heads` on real models. It computes nine scores; the peers compute three, and skip the language-model head."""
+
+import subprocess
+import sys
+from functools import lru_cache, partial
+
+import pytest
+import torch
+from transformer_lens.head_detector import detect_head
+from transformer_lens.model_bridge import TransformerBridge
+
+import headscope
+import peers
+
+MODELS = {"gpt2": "openai-community/gpt2", "pythia": "EleutherAI/pythia-160m", "smollm2": "HuggingFaceTB/SmolLM2-135M"}
+CASES = [
+    ("gpt2", 1, 16),
+    ("gpt2", 32, 100),
+    ("gpt2", 4, 1024),
+    ("pythia", 1, 2048),
+    ("smollm2", 7, 333),
+    ("smollm2", 1, 4096),
+]
+
+
+@lru_cache(maxsize=1)
+def load(name):
+    return headscope.load_model(MODELS[name])
+
+
+@lru_cache(maxsize=1)
+def load_lens(name):
+    return TransformerBridge.boot_transformers(MODELS[name], device="cpu", dtype=torch.float32)
+
+
+@pytest.mark.parametrize("tool", ["headscope", "bare_forward", "eager_hooks", "transformer_lens"])
+@pytest.mark.parametrize(("name", "batch", "length"), CASES)
+def test_score_heads(timed, name, batch, length, tool):
+    model, ids = load(name), torch.randint(1000, 3000, (batch, length), generator=torch.manual_seed(0))
+    model.set_attn_implementation("eager" if tool == "eager_hooks" else "sdpa")
+    run = {
+        "headscope": partial(headscope.score_heads, model, ids, progress=False),
+        "bare_forward": partial(model.base_model, ids, use_cache=False),
+        "eager_hooks": partial(peers.eager_hooks, model, ids),
+        "transformer_lens": partial(peers.lens_hooks, load_lens(name) if tool == "transformer_lens" else None, ids),
+    }[tool]
+    timed(f"{name}, {batch} x {length}", run, 20 if ids.numel() < 100 else 2 if tool == "headscope" else 1)
+
+
+@pytest.mark.parametrize("patterns", [None, headscope.Patterns(pool=64)], ids=["scores", "scores_and_pooled"])
+def test_pooled_patterns_of_all_heads(timed, patterns):
+    ids = torch.randint(1000, 3000, (1, 4096), generator=torch.manual_seed(0))
+    timed("pooled patterns", partial(headscope.score_heads, load("smollm2"), ids, patterns=patterns, progress=False), 2)
+
+
+@pytest.mark.parametrize("words", ["--help", f"score {MODELS['gpt2']}"])
+def test_command_from_a_cold_start(timed, words):
+    command = [sys.executable, "-m", "headscope", *words.split()]
+    timed(f"headscope {words}", partial(subprocess.run, command, check=True, capture_output=True), 2)
+
+
+def test_the_scores_are_those_of_detect_head():
+    bridge, text = load_lens("gpt2"), "one two three one two three four one two. The cat sat; the cat sat on the mat."
+    ids = bridge.to_tokens(text)
+    ours, of_bridge = (headscope.score_heads(model, ids, rows="all") for model in (load("gpt2"), bridge))
+    names = {"previous_token": "previous_token", "duplicate_token": "duplicate_token", "prefix_matching": "induction"}
+    for name, pattern in names.items():
+        expected = detect_head(bridge, text, f"{pattern}_head")
+        torch.testing.assert_close(ours[name], expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(of_bridge[name], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "smollm2"])
+def test_a_transformer_lens_model_can_be_scored_and_ablated(name):
+    ids = headscope.repeated_tokens(load(name), sequences=1, length=10)
+    ours, of_bridge = (headscope.score_heads(model, ids, ablate=[(4, 1)]) for model in (load(name), load_lens(name)))
+    torch.testing.assert_close(dict(of_bridge), dict(ours), atol=1e-3, rtol=0)

@@ -1,0 +1,56 @@
+"""The op beside its peers. A shape is (batch, heads, KV heads, length, head size).
+
+For AVX2 on a wider processor: HEADSCOPE_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2
+"""
+
+from functools import partial
+
+import pytest
+import torch
+
+import headscope
+import peers
+from headscope_kernels.linear import onednn_linear
+
+LONG = [(1, 12, 12, 4096, 64), (4, 12, 12, 1000, 64), (1, 16, 4, 3001, 128), (2, 8, 8, 1777, 80)]
+SHORT = [(1, 12, 12, 16, 64), (1, 12, 12, 50, 64), (1, 12, 12, 128, 64), (32, 12, 12, 16, 64), (32, 12, 12, 100, 64)]
+ALL_SCORES = {"headscope": headscope.attention, "sdpa": peers.sdpa, "chunked_eager": peers.chunked_eager}
+SINGLE_KEY = {"headscope": partial(headscope.attention, scores=peers.SINGLE_KEY), "flash": peers.flash_and_gathers}
+
+
+@pytest.mark.parametrize("tool", ALL_SCORES)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("shape", LONG, ids=str)
+def test_all_scores(timed, shape, dtype, tool):
+    timed(f"all scores: {shape} {dtype}", partial(ALL_SCORES[tool], *peers.operands(*shape, getattr(torch, dtype))))
+
+
+@pytest.mark.parametrize("tool", SINGLE_KEY)
+@pytest.mark.parametrize("shape", LONG, ids=str)
+def test_single_key_scores(timed, shape, tool):
+    timed(f"single-key scores: {shape}", partial(SINGLE_KEY[tool], *peers.operands(*shape)))
+
+
+@pytest.mark.parametrize("tool", ["headscope", "chunked_eager"])
+@pytest.mark.parametrize("shape", SHORT, ids=str)
+def test_short_sequences(timed, shape, tool):
+    timed(f"short: {shape}", partial(ALL_SCORES[tool], *peers.operands(*shape)), 200 // shape[0] + 10)
+
+
+@pytest.mark.parametrize("library", ["torch", "onednn"])
+def test_matrix_product_of_as_many_operations_as_the_first_shape(timed, library):
+    """The machine's limit, and the choice of library in headscope_kernels.linear: 25.8 GFLOP."""
+    x, weight = torch.randn(2048, 2048), torch.randn(3072, 2048)
+    product = onednn_linear if library == "onednn" else torch.nn.functional.linear
+    timed(f"all scores: {LONG[0]} float32", partial(product, x, weight))
+
+
+def test_the_peers_compute_the_same_scores():
+    tensors = peers.operands(2, 4, 2, 100, 16)
+    out, rows = headscope.attention(*tensors)
+    (eager,), (_, single) = peers.chunked_eager(*tensors), peers.flash_and_gathers(*tensors)
+    theirs = [*zip(peers.SINGLE_KEY, single, strict=True), ("entropy", eager[6]), ("induction", eager[2][..., 0])]
+    theirs += zip(("duplicate_token", "prefix_matching", "distance"), eager[1].permute(3, 0, 2, 1), strict=True)
+    torch.testing.assert_close(eager[0], out)
+    for name, values in theirs:
+        torch.testing.assert_close(values.where(~rows[name].isnan(), torch.nan), rows[name], equal_nan=True)

@@ -1,0 +1,133 @@
+"""Corpora: files as people save them, windows, streaming, and several ranks."""
+
+import csv
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+import headscope
+from eager import assert_scores
+from tiny import build, random_ids, tiny_model
+
+TEXTS = ["The cat, it sat.", "Café; society", 'two\nlines "quoted"']
+TABLE = 'id,text\n1,"The cat, it sat."\n2,Café; society\n3,"two\nlines ""quoted"""\n'
+LINES = '{"text": "The cat, it sat."}\n{"text": "Caf\\u00e9; society"}\n"two\\nlines \\"quoted\\""\n'
+
+
+def read(tmp_path, name, content, column=None):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(headscope.read_texts(tmp_path / name, column))
+
+
+@pytest.mark.parametrize(
+    "saved", [str, "\ufeff{}".format, "\n{}\n\n".format, str.rstrip, lambda text: text.replace("\n", "\r\n")]
+)
+def test_marks_line_ends_and_blank_lines_change_nothing(tmp_path, saved):
+    assert read(tmp_path, "a.CSV", saved(TABLE)) == TEXTS
+    assert read(tmp_path, "a.jsonl", saved(LINES)) == TEXTS
+    assert read(tmp_path, "a.txt", saved("One.\n\nTwo.\n")) == ["One.\n\nTwo."]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_spreadsheet_exports(tmp_path, delimiter):
+    with (tmp_path / "a.csv").open("w", newline="", encoding="utf-8") as file:
+        rows = [
+            ["Stories"],
+            [],
+            ["id", " Body ", ""],
+            *([1, text, ""] for text in [*TEXTS, "x" * 200_000]),
+            ["", "", ""],
+        ]
+        csv.writer(file, delimiter=delimiter).writerows(rows)
+    assert list(headscope.read_texts(tmp_path / "a.csv", "body")) == [*TEXTS, "x" * 200_000]
+
+
+def test_a_single_column_needs_no_quotes(tmp_path):
+    assert read(tmp_path, "a.csv", 'text\nThe cat, it sat.\n"Café; society"\n') == TEXTS[:2]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "fine\nCafé".encode("cp1252"), "line 2: not UTF-8"),
+        ("a.txt", "fine".encode("utf-16-le"), "line 1: not UTF-8"),
+        ("a.csv", "id,body\n1,x\n", "no column 'text'; it begins 'id,body'"),
+        ("a.csv", "text,text\n1,x\n", "2 columns"),
+        ("a.csv", "id,text\n1,fine\n2,bare, comma\n", "line 3: 3 fields under 2 columns"),
+        ("a.csv", 'id,text\n1,"never closed\n2,x\n', "line 2: unexpected end"),
+        ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: JSONL needs"),
+        ("a.jsonl", '{"body": "a"}\n', "line 1: no field 'text'"),
+        ("a.jsonl", '{"text": 7}\n', "line 1: expected text"),
+        ("a.xlsx", b"PK", "save it as"),
+    ],
+)
+def test_faults_are_named_with_their_line(tmp_path, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, name, content)
+
+
+def test_a_huge_plain_file_comes_in_pieces(tmp_path):
+    text = "word " * 300_000 + "\n" + "end"
+    pieces = read(tmp_path, "a.txt", text)
+    assert len(pieces) > 1
+    assert "".join(pieces) == text
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "google-bert/bert-base-uncased"])
+def test_windows_keep_every_token(name):
+    tokenizer, text = transformers.AutoTokenizer.from_pretrained(name), "one two three four five six " * 9
+    model = build("gpt2", {"n_positions": 16, "vocab_size": len(tokenizer)})
+    windows = headscope.Windows(model, [text, " ", "short"], tokenizer=tokenizer)
+    rows = next(iter(windows))["input_ids"]
+    inner = [row[1:-1] if "bert" in name else row for row in rows]
+    assert [token for row in inner for token in row] == tokenizer(text, add_special_tokens=False)["input_ids"]
+    assert "bert" not in name or {(row[0], row[-1]) for row in rows} == {(101, 102)}
+    assert headscope.score_heads(model, windows).info["sequences"] == 5
+    assert windows.summary() == "read 3 texts; split 1 into windows of at most 16 tokens, for 5 in all; skipped 1 empty"
+
+
+def test_a_stream_is_scored_as_it_is_read():
+    model, alive, passes, seen = tiny_model("llama"), weakref.WeakSet(), [], []
+
+    def corpus():
+        for index in range(400):
+            alive.add(ids := random_ids(5 + index % 7))
+            seen.append((len(alive), len(passes)))
+            yield ids
+
+    with model.model.embed_tokens.register_forward_hook(lambda _, args, out: passes.append(args[0].numel())):
+        scores = headscope.score_heads(model, corpus(), pass_tokens=16, layers=0)
+    assert seen[-1][0] < 150
+    assert seen[-1][1] > 100
+    assert sum(passes) < 1.05 * scores.counts["entropy"]  # like lengths share a pass
+
+
+CORPUS = [random_ids(5 + index % 9, seed=index) for index in range(20)]
+
+
+def score_as_rank(rank, folder):
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    model, passes = tiny_model("llama"), []
+    with model.model.embed_tokens.register_forward_hook(lambda _, args, out: passes.append(len(out))):
+        scores = headscope.score_heads(model, iter(CORPUS), pass_tokens=30, examples=3, distributed=True)
+    assert 5 < sum(passes) < 15
+    scores.save(folder / f"{rank}.safetensors")
+    with pytest.raises(ValueError, match="different corpora"):
+        headscope.score_heads(model, CORPUS[rank::2], distributed=True)
+    dist.destroy_process_group()
+
+
+def test_two_ranks_give_the_result_of_one(tmp_path):
+    torch.multiprocessing.spawn(score_as_rank, (tmp_path,), nprocs=2)
+    expected = headscope.score_heads(tiny_model("llama"), CORPUS, pass_tokens=30, examples=3)
+    for rank in range(2):
+        scores = headscope.load(tmp_path / f"{rank}.safetensors")
+        assert_scores(scores, expected)
+        assert_scores(scores.stderr, expected.stderr)
+        assert (scores.counts, scores.info) == (expected.counts, expected.info)
+        assert [p[:2] for p in scores.examples("entropy", "1.1")] == [
+            p[:2] for p in expected.examples("entropy", "1.1")
+        ]

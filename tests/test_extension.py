@@ -1,0 +1,99 @@
+"""The C++ extension on its own: it checks what it is given, and can be interrupted."""
+
+import signal
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import headscope
+from headscope_kernels.attention.cpu import INSTRUCTION_SETS
+from headscope_kernels.extension import C
+
+
+def floats(*shape):
+    return np.zeros(shape, np.float32)
+
+
+def ints(*shape):
+    return np.zeros(shape, np.int32)
+
+
+def shared():
+    logits = {"q": floats(2, 4, 5, 8), "k": floats(2, 2, 5, 8), "key_ranges": ints(2, 5, 2), "bias": None}
+    return logits | {"sinks": None, "scale": 1.0, "softcap": 0.0, "isa": INSTRUCTION_SETS[0], "threads": 2}
+
+
+def rows():
+    absent = "ablated targets target_mass spans span_mass tokens match_mass distance max_weight argmax normaliser"
+    outputs = {"v": floats(2, 2, 5, 3), "out": floats(2, 4, 5, 3), "entropy": floats(2, 4, 5), "exclude_first": False}
+    return shared() | dict.fromkeys(absent.split()) | outputs
+
+
+def pattern():
+    chosen = {"heads": ints(1), "queries": ints(2, 3), "key_shift": ints(2), "query_pool": 1, "key_pool": 1}
+    return shared() | chosen | {"normaliser": floats(2, 4, 5, 2), "weights": floats(2, 1, 3, 5), "keys": None}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"q": None},
+        {"q": floats(2, 4, 5)},
+        {"q": floats(2, 4, 5, 8, 1)},
+        {"q": floats(2, 4, 5, 8).astype(np.int64)},
+        {"q": np.zeros(1281, np.uint8)[1:].view(np.float32).reshape(2, 4, 5, 8)},
+        {"q": floats(2, 4, 5, 300), "k": floats(2, 2, 5, 300)},
+        {"k": floats(2, 3, 5, 8)},
+        {"k": floats(2, 0, 5, 8)},
+        {"v": floats(2, 2, 4, 3)},
+        {"out": None},
+        {"out": floats(2, 4, 4, 3)},
+        {"out": floats(2, 4, 5, 6)[..., ::2]},
+        {"entropy": np.broadcast_to(floats(1), (2, 4, 5))},
+        {"key_ranges": ints(2, 4, 2)},
+        {"targets": ints(2, 2, 5), "target_mass": floats(1, 2, 4, 5)},
+        {"tokens": ints(2, 4), "match_mass": floats(2, 2, 4, 5)},
+        {"sinks": floats(3)},
+        {"scale": 0.0},
+        {"isa": "z80"},
+    ],
+    ids=lambda change: "+".join(change),
+)
+def test_bad_rows_arguments_raise(change):
+    C.attention_rows(**rows())
+    with pytest.raises(ValueError, match=r"\w"):
+        C.attention_rows(**rows() | change)
+
+
+@pytest.mark.parametrize(
+    "change", [{"heads": ints(1) + 4}, {"key_shift": ints(2) - 1}, {"key_pool": 0}, {"weights": floats(2, 1, 3, 4)}]
+)
+def test_bad_pattern_arguments_raise(change):
+    C.attention_pattern(**pattern())
+    with pytest.raises(ValueError, match=r"\w"):
+        C.attention_pattern(**pattern() | change)
+
+
+def test_positions_out_of_range_read_nothing():
+    extremes = np.array([-(2**31), 2**31 - 1], np.int32)
+    wide = {"key_ranges": ints(2, 5, 2) + extremes}
+    arguments = (
+        rows() | wide | {"targets": ints(2, 2, 5) + extremes[:, None, None], "target_mass": floats(2, 2, 4, 5) + 1}
+    )
+    C.attention_rows(**arguments)
+    assert np.allclose(arguments["entropy"], np.log(5))
+    assert not arguments["target_mass"].any()
+    arguments = pattern() | wide | {"queries": ints(2, 3) + extremes[:, None]}
+    C.attention_pattern(**arguments)
+    assert not arguments["weights"].any()
+
+
+def test_ctrl_c_ends_a_call_that_would_take_minutes():
+    q = torch.zeros(64).expand(1, 4096, 4096, 64)
+    timer = threading.Timer(0.5, signal.raise_signal, [signal.SIGINT])
+    timer.start()
+    with pytest.raises(KeyboardInterrupt):
+        headscope.attention(q, q, q[..., :1], scores=[])
+    timer.join()
