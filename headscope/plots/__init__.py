@@ -4,10 +4,11 @@ from headscope.plots.curves import plot_decodability, plot_group_effects, plot_r
 from headscope.plots.dispatch import notebook_html, plot
 from headscope.plots.heads import plot_head_values, plot_heads
 from headscope.plots.labels import token_labels
-from headscope.plots.patterns import plot_pattern
+from headscope.plots.patterns import circuitsvis_arguments, plot_pattern
 from headscope.plots.weights import plot_pairs, plot_spectra
 
 __all__ = [
+    "circuitsvis_arguments",
     "notebook_html",
     "plot",
     "plot_decodability",

@@ -43,7 +43,7 @@ def plot_removal_curves(
     counts, random = np.array(result.counts)[order], result.random.numpy()[:, order]
     ax.plot(counts, result.top.numpy()[order], marker="o", label=literal(label), **line_style(0))
     if len(random):
-        name = "random heads" + f" (mean and range of {len(random)})" * (len(random) > 1)
+        name = "random" + f" (range of {len(random)})" * (len(random) > 1)
         ax.plot(counts, random.mean(0), marker="s", markersize=5, label=name, **line_style(1))
         ax.fill_between(counts, random.min(0), random.max(0), color=COLOURS[1], alpha=0.18, linewidth=0)
     whole_ticks(ax.xaxis)
@@ -57,11 +57,10 @@ def plot_decodability(result: Decodability, *, title: str = "", ax: Axes | None 
     """One curve over the layers for each label; for states with no layer axis, one bar for each."""
     if result.overall.dim() > 1:
         raise ValueError(f"only one leading axis can be drawn, and these states had {list(result.overall.shape)}")
-    chance = {"color": GREY, "linestyle": ":", "label": "chance"}
     if not result.overall.dim():
         shares = np.array([float(share) for share in (result.overall, *result.per_label.values())])
         ax = _bars(ax, ["overall", *map(str, result.per_label)], shares, "{:.2f}")
-        ax.axvline(result.chance, **chance)  # type: ignore[arg-type]
+        ax.axvline(result.chance, color="black", linestyle=":", label="chance")
         ax.set(xlim=(0, 1.12), xticks=np.linspace(0, 1, 6))
         return finish_chart(ax, "decodability", "label", title)
     ax = axes_or_new(ax)
@@ -69,7 +68,7 @@ def plot_decodability(result: Decodability, *, title: str = "", ax: Axes | None 
         # The space keeps a name that starts with an underscore in the legend.
         ax.plot(share.numpy(), linewidth=1.2, label=literal(f" {name}"), **line_style(index))
     ax.plot(result.overall.numpy(), color="black", linewidth=2.2, marker="o", markersize=4, label=" overall")
-    ax.axhline(result.chance, **chance | {"label": " chance"})  # type: ignore[arg-type]
+    ax.axhline(result.chance, color=GREY, linestyle=":", label=" chance")
     ax.set_ylim(-0.03, 1.03)
     whole_ticks(ax.xaxis)
     return finish_chart(ax, "layer", "decodability", title)

@@ -34,7 +34,7 @@ def plot_heads(
 
     Args:
         label: of the colour bar.
-        mark: the heads to name in their cells, or how many of those furthest from 0.
+        mark: the heads whose values to write in their cells, or how many of those furthest from 0.
         style: for `imshow`, such as `cmap`, `vmin` and `vmax`.
     """
     grid = as_array("values", values)
@@ -56,22 +56,27 @@ def plot_heads(
     ax.tick_params(which="both", length=0, labelsize="small")
     set_labels(ax, "head", "layer", title)
     for head in marked:
-        _name_cell(ax, image, grid, head)
+        _mark_cell(ax, image, grid, head)
     return ax
 
 
-def _name_cell(ax: Axes, image: AxesImage, grid: np.ndarray, head: Head) -> None:
-    """Inside the cell if the name fits there, and else beside it."""
-    width, height = ax.bbox.size / ax.figure.dpi * 72 / grid.shape[::-1]
-    size = min(1.45 * width / len(repr(head)), 0.85 * height, 9)
+def _mark_cell(ax: Axes, image: AxesImage, grid: np.ndarray, head: Head) -> None:
+    """Writes the value in the cell. A cell too small for that is hard to place too, so it gets the head's name."""
+    reach = np.nanmax(abs(grid))
+    text = f"{grid[head]:.{0 if reach >= 100 else 1 if reach >= 10 else 2 if reach >= 0.1 else 3}f}"
+    text = f"{grid[head]:.0e}" if reach < 0.005 else text
+    width, height = np.array(ax.bbox.size) / ax.figure.dpi * 72 / grid.shape[::-1]
+    size = min(1.45 * width / len(text), 0.85 * height, 9)
     place = (head.head, head.layer)
     if size < _SMALLEST_FONT:
+        right, up = 2 * head.head < grid.shape[1], 2 * head.layer > grid.shape[0]  # towards the middle
         line = {"arrowstyle": "-", "linewidth": 0.6, "shrinkA": 0, "shrinkB": 1}
-        ax.annotate(repr(head), place, (6, 5), textcoords="offset points", fontsize=7, arrowprops=line)
+        look: dict[str, Any] = {"ha": "left" if right else "right", "va": "center", "fontsize": 7, "arrowprops": line}
+        ax.annotate(f"head {head}", place, (8 if right else -8, 8 if up else -8), textcoords="offset points", **look)
     else:
         lightness = np.dot(image.cmap(image.norm(grid[head]))[:3], (0.3, 0.59, 0.11))
         colour = "white" if lightness < 0.5 else "black"
-        ax.text(*place, repr(head), ha="center", va="center_baseline", fontsize=size, color=colour)
+        ax.text(*place, text, ha="center", va="center_baseline", fontsize=size, color=colour)
 
 
 @plot.register(HeadValues)
@@ -86,7 +91,8 @@ def plot_head_values(result: HeadValues, name: str | None = None, **options: Any
         label = f"change in {result.info['metric']}, {result.info['mode']} ablation ({result.info['method']})"
     stack = result.info.get("stack")
     title = str(result.info.get("model", "")) + f" ({stack})" * bool(stack)
-    return plot_heads(result[name], **{"label": label, "title": title} | options)
+    options = {"label": label, "title": title} | options
+    return plot_heads(result[name], **options)
 
 
 @notebook_html.register(HeadValues)

@@ -29,12 +29,16 @@ def printable(text: str) -> str:
     )
 
 
+def _is_whole(text: str) -> bool:
+    return bool(text.strip()) and "\ufffd" not in text
+
+
 def text_pieces(ids: list[int], tokenizer: Any) -> list[Piece]:
     """The text of these tokens, cut at every boundary between tokens that is also one between characters."""
     if tokenizer is None:
         return [Piece(f" {token}", 1) for token in ids]
-    # Many tokenizers drop the space before a first token, so each piece is decoded after a letter.
-    before = tokenizer.encode("a", add_special_tokens=False)
+    # Many tokenizers drop the space before a first token, so each piece is decoded after some whole token.
+    before = next(([token] for token in ids if _is_whole(tokenizer.decode([token]))), [])
     skip = len(tokenizer.decode(before, clean_up_tokenization_spaces=False))
 
     @cache
@@ -50,15 +54,19 @@ def text_pieces(ids: list[int], tokenizer: Any) -> list[Piece]:
     return pieces
 
 
-def token_labels(ids: Any, tokenizer: Any) -> list[str]:
+def token_labels(ids: Any, tokenizer: Any, *, spaces: bool = False) -> list[str]:
     """One label for each of ids [T]. Tokens that split a character all show it, as "é 1/2" and "é 2/2".
 
-    Blanks are drawn as ␣, ↵ and ⇥, except the space before a word. With no tokenizer the labels are the ids.
+    Blanks are drawn as ␣, ↵ and ⇥. The space before a word is dropped, or with `spaces` stays a space. With no
+    tokenizer the labels are the ids.
     """
     row = integers("ids", ids)
     if row.dim() != 1:
         raise ValueError(f"ids must be one row of tokens, not the shape {list(row.shape)}")
-    pieces = text_pieces(row[row >= 0].tolist(), tokenizer)
-    names = ((text.removeprefix(" ") if text.strip() else text, count) for text, count in pieces)
-    labels = (name.translate(_MARKS) + f" {n + 1}/{count}" * (count > 1) for name, count in names for n in range(count))
-    return [next(labels) if token >= 0 else "" for token in row.tolist()]
+    labels = []
+    for text, count in text_pieces(row[row >= 0].tolist(), tokenizer):
+        word = text.removeprefix(" ") if text.strip() else text
+        name = " " * (spaces and word != text) + word.translate(_MARKS)
+        labels += [name + f" {part + 1}/{count}" * (count > 1) for part in range(count)]
+    remaining = iter(labels)
+    return [next(remaining) if token >= 0 else "" for token in row.tolist()]

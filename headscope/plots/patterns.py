@@ -1,7 +1,7 @@
 """Attention patterns, in each form that `attention_patterns` returns."""
 
 import operator
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,13 +25,50 @@ from headscope.plots.style import (
     named_ticks,
     panel_grid,
     set_labels,
-    whole_ticks,
 )
 
 MAX_LABELS = 64  # along one axis; longer ones show positions
 _LONGEST_LABEL = 16
-_MAX_CELLS = 512  # along one axis; past that a cell shows the largest weight of several
+_MAX_CELLS = 256  # along one axis; past that a cell shows the largest weight of several
 _NOTEBOOK_PANELS = 4
+
+
+@dataclass(frozen=True)
+class _Side:
+    """The keys or the queries of one drawing."""
+
+    name: str
+    lines: Tensor  # the pattern's columns or rows that are drawn
+    places: Tensor  # the column of the batch at which each begins
+    pool: int
+    labels: list[str]  # for each line, or none
+
+    @property
+    def step(self) -> int:
+        return -(-len(self.lines) // _MAX_CELLS)
+
+    @property
+    def cells(self) -> int:
+        return -(-len(self.lines) // self.step)
+
+    @property
+    def counts_positions(self) -> bool:
+        """Whether the axis can count columns of the batch. If not, it counts the lines that are drawn."""
+        return not self.labels and bool(((self.places // self.pool).diff() == 1).all())
+
+    def limits(self) -> tuple[float, float]:
+        start, unit = (int(self.places[0]) // self.pool * self.pool, self.pool) if self.counts_positions else (0, 1)
+        return start - 0.5, start + self.cells * self.step * unit - 0.5
+
+    def tick(self, axis: Any) -> str:
+        """Sets the axis's ticks, and returns its name."""
+        if self.labels:
+            named_ticks(axis, self.labels)
+            return self.name
+        if not self.counts_positions:
+            places = dict(enumerate(self.places.tolist()))
+            axis.set_major_formatter(FuncFormatter(lambda line, _: str(places.get(line, ""))))
+        return f"{self.name} position"
 
 
 @plot.register(PatternMaps)
@@ -57,59 +94,73 @@ def plot_pattern(
     if not patterns:
         raise ValueError("there is no pattern to draw: no head was kept")
     head = next(iter(patterns)) if head is None else as_head(head)
+    _check_row(patterns, row)
+    values, tokenizer = patterns[head], _tokenizer_of(patterns, tokenizer)
+    title = f"head {head}" if title is None else title
+    keys, queries = _sides(patterns, row, tokenizer)
+    if patterns.kind == "received":
+        return _plot_received(axes_or_new(ax, (6.4, 3.2)), values[row, keys.lines], keys, title, style)
+
+    side = min(max(0.13 * max(len(keys.labels), len(queries.labels)) + 1.5, 4.6), 10)  # inches
+    few_rows = 2 * len(queries.lines) <= len(keys.lines)
+    ax = axes_or_new(ax, (side + 1, min(max(0.13 * len(queries.lines) + 1.8, 2.6), side) if few_rows else side))
+    label = "weight" if patterns.pool == 1 else f"weight on a block of {patterns.pool} keys"
+    label = f"top {values.keys.shape[2]} weights" if isinstance(values, TopKeys) else label
+    label += f" (largest in {queries.step} x {keys.step})" * (max(queries.step, keys.step) > 1)
+    if "norm" not in style:
+        style["norm"] = PowerNorm(0.5, style.pop("vmin", 0), style.pop("vmax", 1))
+    style.setdefault("extent", (*keys.limits(), *reversed(queries.limits())))
+    heat_map(ax, _cells(values, row, queries, keys).numpy(), label, colorbar, **style)
+    set_labels(ax, keys.tick(ax.xaxis), queries.tick(ax.yaxis), title)
+    return ax
+
+
+def circuitsvis_arguments(patterns: PatternMaps, row: int = 0, tokenizer: Any = None) -> dict[str, Any]:
+    """The keywords of `circuitsvis.attention.attention_heads`, for one row of the batch without its padding."""
+    _check_row(patterns, row)
+    whole = patterns.kind == "weights" and patterns.pool == 1 and torch.equal(patterns.ids, patterns.query_ids)
+    if not (patterns and whole):
+        raise ValueError("CircuitsVis draws whole self-attention patterns: leave out queries, pool, top_k and received")
+    real = patterns.ids[row] >= 0
+    attention = torch.stack([weights[row, real][:, real] for weights in patterns.values()])
+    return {
+        "attention": attention,
+        "tokens": token_labels(patterns.ids[row, real], _tokenizer_of(patterns, tokenizer), spaces=True),
+        "attention_head_names": list(map(repr, patterns)),
+        "mask_upper_tri": not attention.triu(1).any(),
+    }
+
+
+def _check_row(patterns: PatternMaps, row: int) -> None:
     rows = len(patterns.ids)
     if not -rows <= operator.index(row) < rows:
         raise ValueError(f"row is {row}, but the batch has rows 0 to {rows - 1}")
     if not (patterns.queries[row] >= 0).any():
         raise ValueError(f"row {row} of the batch has no query; choose another with row=")
-    values = patterns[head]
-    tokenizer = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
-    tokenizer = getattr(patterns, "tokenizer", None) if tokenizer is None else tokenizer
-    title = f"head {head}" if title is None else title
-    keys, lines = (_real(x[row], patterns.pool) for x in (patterns.ids, patterns.queries))
-    key_labels, query_labels = _labels(patterns, row, tokenizer) if patterns.pool == 1 else (None, None)
-    columns = slice(int(keys[0]), int(keys[-1]) + 1)
-    key_labels = key_labels and key_labels[columns]
-    if patterns.kind == "received":
-        return _plot_received(axes_or_new(ax, (6.4, 3.2)), values[row, columns], columns, key_labels, title, style)
 
-    width = columns.stop - columns.start
-    steps = -(-len(lines) // _MAX_CELLS), -(-width // _MAX_CELLS)
-    cells = _cells(values, row, lines, columns, steps)
-    side = min(max(0.13 * max(len(key_labels or ()), len(query_labels or ())) + 1.5, 4.6), 10)
-    ax = axes_or_new(ax, (side + 1, side if 2 * len(lines) > width else max(0.16 * min(len(lines), 24) + 1.8, 2.6)))
-    if "norm" not in style:
-        style["norm"] = PowerNorm(0.5, style.pop("vmin", 0), style.pop("vmax", 1))
-    label = "weight" if patterns.pool == 1 else f"weight on a block of {patterns.pool} keys"
-    label = f"top {values.keys.shape[2]} weights" if isinstance(values, TopKeys) else label
-    label += f" (largest in {steps[0]} × {steps[1]})" * (max(steps) > 1)  # noqa: RUF001
-    key_places = torch.arange(columns.start, columns.stop) * patterns.pool
-    query_places = patterns.queries[row, : patterns.pool * (int(lines[-1]) + 1)]
-    query_places = F.pad(query_places, (0, -len(query_places) % patterns.pool), value=-1).view(-1, patterns.pool)
-    query_places = query_places.where(query_places >= 0, query_places.max()).amin(1)[lines]
-    (left, right), (top, bottom) = (
-        _limits(places, size * step, patterns.pool, names)
-        for places, size, step, names in zip(
-            (key_places, query_places), cells.shape[::-1], steps[::-1], (key_labels, query_labels), strict=True
-        )
+
+def _tokenizer_of(patterns: PatternMaps, given: Any) -> Any:
+    if given is None:
+        return patterns.tokenizer
+    return load_tokenizer(given) if isinstance(given, str) else given
+
+
+def _sides(patterns: PatternMaps, row: int, tokenizer: Any) -> tuple[_Side, _Side]:
+    """The keys from the first real one to the last, and the real queries."""
+    pool, columns = patterns.pool, patterns.queries[row]
+    first, last = ((patterns.ids[row] >= 0).nonzero()[[0, -1], 0] // pool).tolist()
+    keys = torch.arange(first, last + 1)
+    real = (columns >= 0).nonzero()[:, 0]
+    lines, sizes = (real // pool).unique_consecutive(return_counts=True)
+    key_labels, query_labels = _labels(patterns, row, tokenizer) if pool == 1 else ([], [])
+    return (
+        _Side("key", keys, keys * pool, pool, key_labels[first : last + 1]),
+        _Side("query", lines, columns[real[sizes.cumsum(0) - sizes]], pool, query_labels),
     )
-    heat_map(ax, cells.numpy(), label, colorbar, **{"extent": (left, right, bottom, top)} | style)
-    for axis, places, names in ((ax.xaxis, key_places, key_labels), (ax.yaxis, query_places, query_labels)):
-        if names:
-            named_ticks(axis, names)
-        elif not _evenly_spaced(places, patterns.pool):
-            axis.set_major_formatter(_lookup(places.tolist()))
-    set_labels(ax, "key" if key_labels else "key position", "query" if query_labels else "query position", title)
-    return ax
 
 
-def _real(ids: Tensor, pool: int) -> Tensor:
-    """The indices of the blocks that hold more than padding."""
-    return ((ids >= 0).nonzero()[:, 0] // pool).unique()
-
-
-def _labels(patterns: PatternMaps, row: int, tokenizer: Any) -> tuple[list[str] | None, list[str] | None]:
-    """Of all keys and of the real queries; None for a side that has too many."""
+def _labels(patterns: PatternMaps, row: int, tokenizer: Any) -> tuple[list[str], list[str]]:
+    """Of all keys and of the real queries; none for a side that has too many."""
     ids, real = patterns.ids[row], patterns.queries[row] >= 0
     columns, query_ids = patterns.queries[row, real], patterns.query_ids[row, real]
     keys = [_shortened(label) for label in token_labels(ids, tokenizer)]
@@ -117,52 +168,35 @@ def _labels(patterns: PatternMaps, row: int, tokenizer: Any) -> tuple[list[str] 
         queries = [keys[column] for column in columns.tolist()]
     else:
         queries = [_shortened(label) for label in token_labels(query_ids, tokenizer)]
-    return keys if (ids >= 0).sum() <= MAX_LABELS else None, queries if len(queries) <= MAX_LABELS else None
+    return keys if (ids >= 0).sum() <= MAX_LABELS else [], queries if len(queries) <= MAX_LABELS else []
 
 
 def _shortened(label: str) -> str:
     return label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…"
 
 
-def _cells(values: Tensor | TopKeys, row: int, lines: Tensor, columns: slice, steps: tuple[int, int]) -> Tensor:
-    """The largest weight in each block of `steps`. A mean would hide the thin lines that matter most."""
+def _cells(values: Tensor | TopKeys, row: int, queries: _Side, keys: _Side) -> Tensor:
+    """The largest weight in each cell. A mean would hide the thin lines that matter most."""
+    first = int(keys.lines[0])
     if not isinstance(values, TopKeys):
-        return F.max_pool2d(values[row, lines, columns][None], steps, ceil_mode=True)[0]
-    cells = torch.zeros(-(-len(lines) // steps[0]), -(-(columns.stop - columns.start) // steps[1]))
-    across = (values.keys[row, lines] - columns.start).clamp(min=0) // steps[1]
-    places = torch.arange(len(lines))[:, None] // steps[0] * cells.shape[1] + across
-    cells.view(-1).scatter_reduce_(0, places.flatten(), values.weights[row, lines].flatten(), "amax")
-    return cells
+        weights = values[row, queries.lines, first : first + len(keys.lines)]
+        return F.max_pool2d(weights[None], (queries.step, keys.step), ceil_mode=True)[0]
+    down = torch.arange(len(queries.lines))[:, None] // queries.step
+    across = (values.keys[row, queries.lines] - first).clamp(min=0) // keys.step
+    places, weights = (down * keys.cells + across).flatten(), values.weights[row, queries.lines].flatten()
+    return torch.zeros(queries.cells * keys.cells).scatter_reduce_(0, places, weights, "amax").view(-1, keys.cells)
 
 
-def _evenly_spaced(places: Tensor, pool: int) -> bool:
-    return bool(((places // pool).diff() == 1).all())
-
-
-def _limits(places: Tensor, count: int, pool: int, names: Sequence[str] | None) -> tuple[float, float]:
-    """An axis counts columns of the batch where it can, and else the lines that it shows."""
-    if names or not _evenly_spaced(places, pool):
-        return -0.5, count - 0.5
-    start = int(places[0]) // pool * pool
-    return start - 0.5, start + count * pool - 0.5
-
-
-def _lookup(places: list[int]) -> FuncFormatter:
-    return FuncFormatter(lambda line, _: str(places[int(line)]) if 0 <= line < len(places) else "")
-
-
-def _plot_received(
-    ax: Axes, weights: Tensor, columns: slice, labels: list[str] | None, title: str, style: dict[str, Any]
-) -> Axes:
-    if labels:
-        ax.bar(range(len(weights)), weights.numpy(), **{"color": COLOURS[0]} | style)
-        named_ticks(ax.xaxis, labels)
+def _plot_received(ax: Axes, weights: Tensor, keys: _Side, title: str, style: dict[str, Any]) -> Axes:
+    style.setdefault("color", COLOURS[0])
+    if keys.labels:
+        ax.bar(range(len(weights)), weights.numpy(), **style)
     else:
-        ax.plot(range(columns.start, columns.stop), weights.numpy(), **{"color": COLOURS[0], "linewidth": 0.8} | style)
-        whole_ticks(ax.xaxis)
+        style.setdefault("linewidth", 0.8)
+        ax.plot(keys.places.numpy(), weights.numpy(), **style)
     ax.set_yscale("function", functions=(lambda y: abs(y) ** 0.5, lambda y: y**2))
     ax.set(ylim=(0, 1), yticks=[0, 0.01, 0.05, 0.1, 0.25, 0.5, 1])
-    return finish_chart(ax, "key" if labels else "key position", "mean weight received", title)
+    return finish_chart(ax, keys.tick(ax.xaxis), "mean weight received", title)
 
 
 @notebook_html.register(PatternMaps)

@@ -95,9 +95,9 @@ def whole_ticks(*axes: Any) -> None:
 def named_ticks(axis: Any, names: Sequence[str]) -> None:
     """One label for each cell, in a font that shrinks to fit. Labels along x stand upright."""
     across = axis.axis_name == "x"
-    points = min(axis.axes.bbox.size) / axis.figure.dpi * 72 / len(names)
+    points = axis.axes.bbox.size[0 if across else 1] / axis.figure.dpi * 72 / len(names)
     axis.set_ticks(
-        range(len(names)), [literal(name) for name in names], fontsize=min(0.8 * points, 9), rotation=90 * across
+        range(len(names)), [literal(name) for name in names], fontsize=min(0.75 * points, 9), rotation=90 * across
     )
 
 
@@ -110,9 +110,9 @@ def heat_map(ax: Axes, values: np.ndarray, label: str, colorbar: bool, **style: 
         style["norm"] = Normalize(style.pop("vmin", -reach if signed else 0), style.pop("vmax", reach))
     # Where cells outnumber pixels, "nearest" would drop some of them.
     smoothing = "nearest" if max(values.shape) <= 256 else "antialiased"
-    defaults = {"cmap": DIVERGING if signed else SEQUENTIAL, "aspect": "auto", "interpolation": smoothing}
-    image = ax.imshow(values, **defaults | style)
-    ax.spines[:].set_color("#BBBBBB")
+    look: dict[str, Any] = {"cmap": DIVERGING if signed else SEQUENTIAL, "aspect": "auto", "interpolation": smoothing}
+    image = ax.imshow(values, **look | style)
+    ax.spines[:].set_visible(False)  # a frame would cover a thin first column, which is the sink
     ax.tick_params(length=0)
     whole_ticks(ax.xaxis, ax.yaxis)
     if colorbar:

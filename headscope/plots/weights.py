@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
 from headscope.heads import HeadLike, as_head, check_heads
-from headscope.plots.dispatch import plot
+from headscope.plots.dispatch import figure_html, notebook_html, plot
 from headscope.plots.heads import plot_heads
 from headscope.plots.style import (
     COLOURS,
@@ -107,3 +107,9 @@ def plot_spectra(
     ax.autoscale_view()
     whole_ticks(ax.xaxis)
     return finish_chart(ax, "rank", "singular value", title)
+
+
+@notebook_html.register(Factored)
+def _text_only(factored: Factored) -> str:
+    """Looking at `w.qk` should not start an SVD of every head."""
+    return figure_html(None, factored)
