@@ -1,0 +1,60 @@
+"""headscope report: write an interactive page about a model's heads."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from headscope.cli.options import add_model_options, add_text_options, load_model, positive, read_texts
+from headscope.files import check_writable
+
+
+def _threshold(text: str) -> tuple[str, float]:
+    name, _, value = text.partition("=")
+    try:
+        return name.strip(), float(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not ROLE=NUMBER, such as induction=0.3") from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_options(parser)
+    parser.add_argument("--out", metavar="FILE.html", type=Path, required=True, help="the page to write")
+    add_text_options(parser, default="a built-in passage")
+    parser.add_argument(
+        "--max-tokens", type=positive, metavar="N", help="cut the text here (default: the context, or 8,192)"
+    )
+    parser.add_argument(
+        "--threshold", type=_threshold, action="append", default=[], metavar="ROLE=X", help="such as induction=0.3"
+    )
+    parser.add_argument(
+        "--ablation",
+        choices=["auto", "exact", "estimate", "none"],
+        default="auto",
+        help="auto is exact where that is quick, and else a first-order estimate",
+    )
+    parser.add_argument(
+        "--ablation-tokens", type=positive, default=128, metavar="N", help="ablate on the first N tokens (default: 128)"
+    )
+    parser.add_argument("--no-composition", action="store_true", help="do not score pairs of heads")
+    parser.add_argument("--stack", choices=["encoder", "decoder"], help="of an encoder-decoder")
+
+
+def run(args: argparse.Namespace) -> None:
+    check_writable(args.out, [args.text])
+    texts = read_texts(args)
+
+    from headscope.reporting import report
+
+    result = report(
+        load_model(args),
+        texts,
+        out=args.out,
+        max_tokens=args.max_tokens,
+        thresholds=dict(args.threshold),
+        ablation=args.ablation,
+        ablation_tokens=args.ablation_tokens,
+        composition=not args.no_composition,
+        stack=args.stack,
+    )
+    print(result)
+    print(*result.notes, f"wrote {args.out}", sep="\n", file=sys.stderr)

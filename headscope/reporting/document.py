@@ -1,0 +1,63 @@
+"""The finished report, and putting its one file together."""
+
+import base64
+import hashlib
+import html
+import json
+import os
+from dataclasses import dataclass
+from importlib import resources
+from string import Template
+from typing import Any
+
+from headscope.ablation.effects import HeadEffects
+from headscope.files import atomic_path
+from headscope.heads import Head
+from headscope.results import HeadScores
+
+_SCRIPTS = ("common.js", "map.js", "head.js", "attention.js", "table.js", "main.js")
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    """A page about a model's heads, and the results behind it. A notebook shows the page itself."""
+
+    html: str
+    roles: dict[str, list[Head]]  # best first
+    probe_scores: HeadScores
+    text_scores: HeadScores
+    effects: HeadEffects | None
+    notes: list[str]  # what was cut or is not available
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the page, whole or not at all."""
+        with atomic_path(path) as temporary:
+            temporary.write_bytes(self.html.encode())
+
+    def _repr_html_(self) -> str:
+        return (
+            '<iframe title="headscope report" sandbox="allow-scripts" style="width:100%;height:860px;border:0" '
+            f'srcdoc="{html.escape(self.html)}"></iframe>'
+        )
+
+    def __repr__(self) -> str:
+        lines = [f"Report on {self.probe_scores.info['model']} ({len(self.html) / 1e6:.1f} MB)"]
+        for name, heads in self.roles.items():
+            more = f" and {len(heads) - 8} more" * (len(heads) > 8)
+            lines.append(f"  {name:<15} {' '.join(map(repr, heads[:8])) or 'none'}{more}")
+        return "\n".join(lines)
+
+
+def render(data: dict[str, Any]) -> str:
+    """All of the user's text goes into one inert block of JSON, and the page's policy lets only its own script run."""
+    script = "\n".join(['"use strict";', *map(_asset, _SCRIPTS)])
+    return Template(_asset("report.html")).substitute(
+        style=_asset("report.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+    )
+
+
+def _asset(name: str) -> str:
+    return (resources.files("headscope.reporting") / "page" / name).read_text(encoding="utf-8")

@@ -1,0 +1,70 @@
+"""The one sequence of tokens that a report shows."""
+
+import itertools
+import numbers
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from headscope.arguments import integers
+from headscope.batches.reading import read_batch
+from headscope.corpus import read_texts
+from headscope.models.tokens import Vocabulary
+from headscope.probes import make_probe
+
+# Rare names come back in it, so that duplicate and induction heads have something to find.
+PASSAGE = (
+    "The ferry Velvet Heron leaves Tarrow Point at dawn, rounds the Quenby lighthouse and unloads flour, rope and "
+    "letters at Osk Harbour. Gulls follow it all the way. Last week a storm kept it in port for three days. When the "
+    "wind fell, the ferry Velvet Heron left Tarrow Point, rounded the Quenby lighthouse and unloaded flour, rope and "
+    "letters at Osk Harbour."
+)
+_CHARACTERS_PER_TOKEN = 64  # far above any real text's mean: reading stops there
+
+
+class Text(NamedTuple):
+    ids: list[int]
+    source: str  # what it is, for the page
+    cut: bool  # whether there was more
+
+
+def choose_text(text: Any, vocabulary: Vocabulary, limit: int) -> Text:
+    if text is None and vocabulary.found_tokenizer is None:
+        return Text(make_probe(vocabulary)[0, :limit].tolist(), "repeated random tokens", False)
+    if text is None:
+        return _tokenized([PASSAGE], vocabulary, limit)._replace(source="a built-in passage")
+    if isinstance(text, os.PathLike):
+        text = read_texts(text)
+    if isinstance(text, bytes | dict) or hasattr(text, "keys") or not isinstance(text, Iterable):
+        raise TypeError(f"text must be a string, strings, a Path or one row of ids, not {type(text).__name__}")
+    items = iter([text] if isinstance(text, str) else text)
+    first = next(items, "")
+    if isinstance(first, str):
+        return _tokenized(itertools.chain([first], items), vocabulary, limit)
+    ids = integers("text", [first, *items] if isinstance(first, numbers.Number) else text)
+    if ids.numel() != ids.shape[-1] or not ids.numel():
+        raise ValueError(f"a report shows one row of ids, not the shape {list(ids.shape)}; pass one of the rows")
+    kept = ids.flatten()[:limit]
+    read_batch(kept, vocabulary)  # refuses padding and unknown ids
+    return Text(kept.tolist(), "your tokens", ids.numel() > limit)
+
+
+def _tokenized(texts: Iterable[str], vocabulary: Vocabulary, limit: int) -> Text:
+    """The texts one after another, each on a new line. A closing special token, such as BERT's, survives the cut."""
+    parts, size, room = [], 0, limit * _CHARACTERS_PER_TOKEN
+    for text in texts:
+        if not isinstance(text, str):
+            raise TypeError(f"the texts also hold a {type(text).__name__}")
+        if text.strip():
+            parts.append(text)
+            size += len(text)
+        if size > room:
+            break
+    if not parts:
+        raise ValueError("the text is empty; leave it out to get a built-in passage")
+    encoded = vocabulary.tokenizer("\n".join(parts)[:room], return_special_tokens_mask=True, verbose=False)
+    ids = encoded["input_ids"]
+    if len(ids) <= limit:
+        return Text(ids, "your text", size > room)
+    closing = min(len(list(itertools.takewhile(bool, reversed(encoded["special_tokens_mask"])))), limit - 1)
+    return Text(ids[: limit - closing] + ids[len(ids) - closing :], "your text", True)
