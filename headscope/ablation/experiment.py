@@ -42,7 +42,6 @@ class Experiment:
         self.metric = as_metric(metric)
         self.runner, self.vocabulary = Runner(anatomy), Vocabulary(anatomy, tokenizer)
         self.replay = Replay(self.runner)
-        self.resumable: bool | None = None  # whether a pass can start from a saved residual stream
         self.batch = read_batch(batch, self.vocabulary)
         self.metric.check(self.batch.rows, anatomy.vocabulary)
 

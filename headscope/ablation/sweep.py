@@ -133,7 +133,7 @@ def _sweep(
             clean = experiment.values(readings, clean_final[None], clean_final).double()
             clean_sum += clean.sum().item()
             replacements = replacement.on(micro)
-            resumable = _resumes_exactly(experiment, readings, residuals)
+            resumable = replay.resumes_exactly(micro.inputs(), residuals)
             at_once = max(tokens_per_pass(anatomy.device) * 5 // 4 // micro.ids.numel(), 1)
             for layer, indices in by_first_layer.items():
                 start = layer if resumable else 0
@@ -170,14 +170,3 @@ def _run_variants(
     edited = {layer: projections[layer] for layer in masked_layers(chosen.flatten(0, 2))}
     with MODEL_LOCK, editing_heads(edited, experiment.anatomy.heads, edit):
         return readings.of(experiment.replay.resume(inputs, start, before).unflatten(0, (count, -1)))
-
-
-def _resumes_exactly(experiment: Experiment, readings: Readings, residuals: list[Tensor]) -> bool:
-    """False where blocks hand on more than the residual stream, such as shared keys: then no block can be skipped."""
-    if experiment.resumable is None and len(residuals) > 1:
-        try:
-            resumed = experiment.replay.resume(readings.micro.inputs(), len(residuals) - 1, residuals[-2])
-            experiment.resumable = torch.equal(resumed, residuals[-1])
-        except (KeyError, TypeError, AttributeError):
-            experiment.resumable = False
-    return bool(experiment.resumable)

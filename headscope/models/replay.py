@@ -20,15 +20,17 @@ _CHUNK_POSITIONS = (64, 4096)
 
 
 class Replay:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, last: int | None = None) -> None:
+        """With `last`, the model ends after that block, and gives no logits."""
         anatomy = runner.anatomy
-        if anatomy.stack is not None:
+        if last is None and anatomy.stack is not None:
             raise ValueError(f"{anatomy.name} is an encoder-decoder; use headscope.ablate around its own forward")
         if anatomy.blocks is None:
             raise ValueError(f"{anatomy.name} has no list of blocks; use headscope.ablate around its own forward")
-        if anatomy.config is not None and anatomy.model.get_output_embeddings() is None:  # type: ignore[operator]
+        if last is None and anatomy.config is not None and anatomy.model.get_output_embeddings() is None:  # type: ignore[operator]
             raise ValueError(f"{anatomy.name} gives no logits; load it with its language-model head")
-        self.runner, self._blocks = runner, list(anatomy.blocks)
+        self.runner, self._blocks = runner, list(anatomy.blocks)[: None if last is None else last + 1]
+        self._resumable: bool | None = None
         self._extra_outputs: int | None = None  # None where a block returns a bare tensor
         logits = _LOGITS_PER_CHUNK.get(anatomy.device.type, _LOGITS_PER_CHUNK_ELSEWHERE)
         fewest, most = _CHUNK_POSITIONS
@@ -49,6 +51,15 @@ class Replay:
         with self._skipping(layer, before), self._watching(self._blocks[-1:], kept):
             (run or self.runner.forward)(inputs)
         return kept[0]
+
+    def resumes_exactly(self, inputs: Inputs, residuals: list[Tensor]) -> bool:
+        """False where blocks hand on more than the residual stream, such as shared keys. It is tried once."""
+        if self._resumable is None and len(residuals) > 1:
+            try:
+                self._resumable = torch.equal(self.resume(inputs, len(residuals) - 1, residuals[-2]), residuals[-1])
+            except (KeyError, TypeError, AttributeError):
+                self._resumable = False
+        return bool(self._resumable)
 
     def logits(self, residual: Tensor, run: Callable[[Inputs], Any] | None = None) -> Tensor:
         """[n, vocabulary] from the last block's outputs [n, d], each passed as a sequence of one token."""

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from headscope.models.structure import Anatomy
+
+# Set where a pass holds answers after its prompts: [B, T], True on the prompts' real tokens.
+PROMPT_TOKENS: ContextVar[Tensor | None] = ContextVar("PROMPT_TOKENS", default=None)
+
+
+@contextmanager
+def marking_prompts(tokens: Tensor) -> Iterator[None]:
+    before = PROMPT_TOKENS.set(tokens)
+    try:
+        yield
+    finally:
+        PROMPT_TOKENS.reset(before)
 
 
 @dataclass
@@ -20,6 +33,8 @@ class Step:
 
     def prompt(self, z: Tensor) -> Tensor:
         """[B, T]: the prompt's real tokens. `z` [B, t, ...] is any activation of the current pass."""
+        if (marked := PROMPT_TOKENS.get()) is not None:
+            return marked
         if not self.cached:
             self._prompt = torch.ones(z.shape[:2], dtype=torch.bool) if self.mask is None else self.mask
         if self._prompt is None:
