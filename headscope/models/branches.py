@@ -5,8 +5,6 @@ A tree is laid out in one row, depth first. Each token gets its depth as its pos
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -18,13 +16,11 @@ from torch.nn.utils.rnn import pad_sequence
 from headscope.models.calls import Call, FusedCall
 from headscope.models.replay import Replay
 from headscope.models.speedups import tokens_per_pass
+from headscope.models.steps import marking_prompts
 from headscope.models.structure import Anatomy
 from headscope_kernels.attention.problem import DTYPES
 
 Ids = tuple[int, ...]
-
-# [b, t] in a pass whose rows hold a prompt and then an answer: which tokens are the prompt's.
-PROMPT_TOKENS: ContextVar[Tensor | None] = ContextVar("PROMPT_TOKENS", default=None)
 
 # Families that learn of a token's place only from position_ids, and mix tokens only in the fused attention.
 _BRANCHING = {
@@ -32,15 +28,6 @@ _BRANCHING = {
     "gemma3_text", "gpt_oss", "opt",
 }  # fmt: skip
 _FULL_ROW = 512  # a longer tree costs more in attention than it saves, unless its trunk is long too
-
-
-@contextmanager
-def marking_prompts(tokens: Tensor) -> Iterator[None]:
-    before = PROMPT_TOKENS.set(tokens)
-    try:
-        yield
-    finally:
-        PROMPT_TOKENS.reset(before)
 
 
 class Line(NamedTuple):

@@ -1,0 +1,78 @@
+"""How well each layer's residual stream tells tasks apart (Han et al., arXiv 2412.12276)."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from headscope.concepts.neighbours import Decodability, knn_decodability
+from headscope.concepts.states import Layers, Probe, check_layers
+from headscope.models.loading import ModelLike
+from headscope.models.residuals import block_anatomy
+from headscope.provenance import provenance
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True, eq=False)
+class LayerDecodability(Decodability):
+    """`overall` and each of `per_label` are [layers], in the order of `layers`."""
+
+    layers: list[int]
+    info: dict[str, Any]
+
+    @property
+    def best_layer(self) -> int:
+        """Of equals, the first."""
+        return self.layers[int(self.overall.argmax())]
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """One row per layer; a column "overall", and one per label."""
+        import pandas
+
+        values = torch.stack([self.overall, *self.per_label.values()], 1).numpy()
+        columns = pandas.Index(["overall", *self.per_label], tupleize_cols=False)
+        return pandas.DataFrame(values, pandas.Index(self.layers, name="layer"), columns)
+
+    def title(self) -> str:
+        best = f"{self.overall.max():.3f} at layer {self.best_layer}"
+        return f"{self.info['model']}: decodability {best}, against {self.chance:.3f} by chance"
+
+    def __repr__(self) -> str:
+        return f"{self.title()}\n{self.to_frame().to_string(float_format='{:.3f}'.format)}"
+
+
+def checked_labels(probe: Probe, labels: Any, neighbours: int) -> list[Any]:
+    """Refuses, before any pass is run, what `knn_decodability` would refuse after all of them."""
+    names = probe.check_labels(labels)
+    knn_decodability(torch.zeros(0, len(names), 1), names, neighbours=neighbours)
+    return names
+
+
+def layer_decodability(
+    model: ModelLike,
+    batch: Any,
+    labels: Any,
+    *,
+    layers: Layers = None,
+    at: Any = -1,
+    neighbours: int = 10,
+    blocks: Iterable[nn.Module] | None = None,
+    stack: str | None = None,
+    tokenizer: Any = None,
+    progress: bool = True,
+) -> LayerDecodability:
+    """For each layer, the share of prompts whose nearest neighbours in the residual stream vote for their label.
+
+    `labels` has one string or number for each prompt. The other arguments are those of `residual_states` and of
+    `knn_decodability`.
+    """
+    anatomy = block_anatomy(model, blocks, stack)
+    chosen, probe = check_layers(layers, anatomy.layers), Probe(anatomy, batch, at, tokenizer)
+    names = checked_labels(probe, labels, neighbours)
+    found = knn_decodability(probe.states(chosen, progress), names, neighbours=neighbours)
+    info = provenance(probe.runner) | {"states": probe.count, "neighbours": neighbours}
+    return LayerDecodability(found.overall, found.per_label, found.chance, chosen, info)
