@@ -1,7 +1,9 @@
 """Figures of results. Every function draws on `ax=`, or on a new pyplot figure, and returns the axes."""
 
+from headscope.plots.concepts import plot_decodability_effects, plot_layer_decodability
 from headscope.plots.curves import plot_decodability, plot_group_effects, plot_removal_curves
 from headscope.plots.dispatch import notebook_html, plot
+from headscope.plots.dispersion import plot_dispersion, plot_history
 from headscope.plots.heads import plot_head_values, plot_heads
 from headscope.plots.labels import token_labels
 from headscope.plots.patterns import circuitsvis_arguments, plot_pattern
@@ -12,9 +14,13 @@ __all__ = [
     "notebook_html",
     "plot",
     "plot_decodability",
+    "plot_decodability_effects",
+    "plot_dispersion",
     "plot_group_effects",
     "plot_head_values",
     "plot_heads",
+    "plot_history",
+    "plot_layer_decodability",
     "plot_pairs",
     "plot_pattern",
     "plot_removal_curves",
