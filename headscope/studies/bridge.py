@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 import headscope
+from headscope.plots import plot_heads, plot_pairs
 from headscope.progress import progress_bar
 from headscope.studies.copy_circuit import Circuit, CircuitSettings, copying_task, find_circuit, performance, ranked
 from headscope.studies.figures import COLOURS, GREY, MARKERS, label, panels
@@ -136,37 +137,28 @@ def _projection(results: dict[str, Any]) -> Figure:
 def _matching(results: dict[str, Any]) -> Figure:
     curves, baselines = results["curves"], results["curves"]["baselines"]
     figure, grid = panels(f"How the selected heads match: {results['model']}", 2, 2)
-    title = f"Diagonal score (random heads: {baselines['diagonal_random_heads']:.2f})"
-    _matrix(grid[0], curves["diagonal"], curves["heads"], *PAIRS["between"][:2], title)
-    for axes, (name, (rows, columns, _)) in zip(grid[1:], PAIRS.items(), strict=True):
-        random_heads = f", random heads: {baselines['subspace_random_heads']:.2f}" * (name == "between")
-        title = f"Subspace score\n(Gaussian: {baselines['subspace_gaussian']:.2f}{random_heads})"
-        _matrix(axes, curves["subspace"][name], curves["heads"], rows, columns, title, vmin=0, vmax=1)
+
+    def matrix(axes: Axes, values: Any, pair: str, **options: Any) -> None:
+        rows, columns, _ = PAIRS[pair]
+        plot_pairs(values, writers=curves["heads"][rows], readers=curves["heads"][columns], ax=axes, **options)
+        axes.set(xlabel=f"{_words(columns)} head", ylabel=f"{_words(rows)} head")
+
+    title = f"Random heads: {baselines['diagonal_random_heads']:.2f}"
+    matrix(grid[0], curves["diagonal"], "between", label="diagonal score", title=title)
+    for axes, pair in zip(grid[1:], PAIRS, strict=True):
+        title = f"Gaussian heads: {baselines['subspace_gaussian']:.2f}"
+        title += f"; random heads: {baselines['subspace_random_heads']:.2f}" * (pair == "between")
+        matrix(axes, curves["subspace"][pair], pair, label="subspace score", title=title, vmax=1)
     return figure
-
-
-def _matrix(axes: Axes, values: Any, heads: dict[str, Any], rows: str, columns: str, title: str, **scale: Any) -> None:
-    _heat_map(axes, values, **scale)
-    axes.set_xticks(range(len(heads[columns])), heads[columns], rotation=90)
-    axes.set_yticks(range(len(heads[rows])), heads[rows])
-    label(axes, f"{_words(columns)} head", f"{_words(rows)} head", title)
 
 
 def _head_scores(results: dict[str, Any]) -> Figure:
     curves = results["curves"]
-    figure, grid = panels(f"Head scores, with a dot on the selected heads: {results['model']}", 2)
+    figure, grid = panels(f"Head scores, with the selected heads named: {results['model']}", 2)
+    figure.set_size_inches(11, 5)
     for axes, (kind, values) in zip(grid, curves["head_scores"].items(), strict=True):
-        _heat_map(axes, values, vmin=0, vmax=1)
-        layers, heads = zip(*(map(int, head.split(".")) for head in curves["heads"][kind]), strict=True)
-        axes.scatter(heads, layers, 22, facecolors="white", edgecolors="black")
-        axes.locator_params(integer=True)
-        label(axes, "head", "layer", f"{_words(kind).capitalize()} score")
+        plot_heads(values, label=f"{_words(kind)} score", mark=curves["heads"][kind], vmax=1, ax=axes)
     return figure
-
-
-def _heat_map(axes: Axes, values: Any, **scale: Any) -> None:
-    axes.grid(False)
-    axes.figure.colorbar(axes.imshow(np.array(values, dtype=float), aspect="auto", interpolation="nearest", **scale))
 
 
 def _words(kind: str) -> str:

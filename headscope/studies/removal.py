@@ -57,7 +57,11 @@ def make_tasks(settings: Settings, run: Run) -> dict[str, tasks.Task]:
         raise ValueError("found no tokenizer, which every task but copying needs; pass one, or set tasks=copying")
     common: dict[str, Any] = {"tokenizer": run.tokenizer, "count": settings.prompts, "seed": run.seed}
     icl = partial(tasks.classification, shots=settings.icl_shots, queries=settings.icl_queries, **common)
-    problems: dict[str, Any] = {"count": settings.gsm8k_prompts, "problems": settings.gsm8k_file, "shots": settings.gsm8k_shots}
+    problems: dict[str, Any] = {
+        "count": settings.gsm8k_prompts,
+        "problems": settings.gsm8k_file,
+        "shots": settings.gsm8k_shots,
+    }
     makers: dict[str, Callable[[], tasks.Task]] = {
         "copying": partial(copying_task, run, settings, settings.prompts),
         "fuzzy_copying": partial(tasks.fuzzy_copying, **common),
@@ -134,7 +138,7 @@ def _draw(results: dict[str, Any], key: str) -> Figure:
         plot_band(axes, counts, values["mean"], values["margin"], "random heads, with 95% interval", **style)
         if curve["chance"] and key == "accuracy":
             axes.axhline(curve["chance"], color=GREY, linestyle=":", label="chance")
-        title = f"{curve['title'][0].upper()}{curve['title'][1:]}, {curve['prompts']} prompts"
+        title = f"{curve['title'][0].upper()}{curve['title'][1:]}, n = {curve['prompts']}"
         label(axes, "heads removed", key if key == "accuracy" else "probability of the answer", title, ylim=(0, 1.03))
     for axes in grid[len(curves) :]:
         axes.set_visible(False)

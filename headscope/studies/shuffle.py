@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 import headscope
 from headscope.progress import progress_bar
 from headscope.studies.copy_circuit import MEASURES, CircuitSettings, copying_task, deal, find_circuit, performance
-from headscope.studies.figures import COLOURS, GREY, MARKERS, panels
+from headscope.studies.figures import COLOURS, GREY, MARKERS, label, panels
 from headscope.studies.intervals import with_margins
 from headscope.studies.legend import legend_below
 from headscope.studies.run import Run
@@ -70,7 +70,7 @@ def draw(results: dict[str, Any]) -> dict[str, Figure]:
             f"{part} of {len(curves['heads'][kind])}\n{kind.replace('_', '-')} heads" for part, kind in CIRCUITS.items()
         ]
         axes.set_xticks(range(len(CIRCUITS)), names)
-        axes.set(ylabel=name, ylim=(-0.02, 1.04))
+        label(axes, "", name, ylim=(-0.02, 1.04))
         axes.grid(False, axis="x")
     legend_below(figure)
     return {"shuffle": figure}
