@@ -1,6 +1,7 @@
 """The op beside its peers. A shape is (batch, heads, KV heads, length, head size).
 
-For AVX2 on a wider processor: HEADSCOPE_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2
+To hold both sides to AVX2, set
+HEADSCOPE_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2
 """
 
 from functools import partial

@@ -29,8 +29,9 @@ class Check:
     def __str__(self) -> str:
         if self.eager_because:
             return f"{self.model} is measured by its own eager attention, at distance 0, since {self.eager_because}"
+        verdict = "agrees" if self.passed else "DISAGREES"
         return (
-            f"{self.model}: the {self.backend} backend {'agrees' if self.passed else 'DISAGREES'} with eager attention: "
+            f"{self.model}: the {self.backend} backend {verdict} with eager attention: "
             f"distance {self.distance:.1e} in the worst head (limit {self.tolerance}), "
             f"largest error in a weight {self.largest_weight_error:.1e}"
         )

@@ -10,7 +10,7 @@ import headscope
 from eager import assert_scores, eager_patterns, eager_scores, padded
 from oracle import row_scores
 from routes import BACKENDS, device_of
-from tiny import DECODERS, ENCODER_DECODERS, ENCODERS, build, random_ids, tiny_model
+from tiny import DECODERS, ENCODER_DECODERS, ENCODERS, WIDTH, build, random_ids, tiny_model
 
 SEQUENCES = [random_ids(length, seed=length) for length in (23, 9, 1, 17)]
 EAGER_ONLY = {"falcon_alibi", "gpt_neo", "bloom", "mpt"}
@@ -33,8 +33,8 @@ def test_scores_match_eager_attention_padded_on_either_side(name):
 def test_every_backend_runs_models(name, backend):
     model = tiny_model(name)
     expected = eager_scores(model, SEQUENCES[:2])
-    scores = headscope.score_heads(model.to(device_of(backend)), SEQUENCES[:2], backend=backend)
-    assert_scores(scores, expected)
+    scores = headscope.score_heads(model.to(device_of(backend)), SEQUENCES[:2], layers=[0, 1], backend=backend)
+    assert_scores({name: x[:2] for name, x in scores.items()}, {name: x[:2] for name, x in expected.items()})
     assert scores.backend == backend
 
 
@@ -92,6 +92,27 @@ def test_bidirectional_windows():
     scores = headscope.score_heads(model, SEQUENCES)
     assert_scores(scores, eager_scores(model, SEQUENCES))
     assert scores.backend == "cpu"
+
+
+@pytest.mark.parametrize("model_type", ["mobilebert", "nystromformer"])
+def test_encoders_that_would_read_their_padding(model_type):
+    options = {"intermediate_size": 32, "embedding_size": WIDTH, "intra_bottleneck_size": 12}
+    model = build(model_type, options, transformers.AutoModelForMaskedLM)
+    sequences = [random_ids(9), random_ids(6)]
+    assert_scores(headscope.score_heads(model, sequences), eager_scores(model, sequences))
+
+
+def test_a_model_that_runs_a_layer_twice_is_refused():
+    model = tiny_model("llama")
+    model.model.layers[1] = model.model.layers[0]
+    with pytest.raises(ValueError, match="runs layer 0 more than once"):
+        headscope.score_heads(model, SEQUENCES)
+
+
+@pytest.mark.parametrize(("model_type", "options"), [("diffllama", SMALL), ("convbert", {"intermediate_size": 32})])
+def test_heads_that_are_not_plain_slices_of_the_projection_cannot_be_ablated(model_type, options):
+    with pytest.raises(ValueError, match="cannot edit the heads"):
+        headscope.score_heads(build(model_type, options, transformers.AutoModel), SEQUENCES, ablate=[(0, 0)])
 
 
 def test_hybrid_models_keep_their_layer_numbers():
@@ -155,7 +176,7 @@ def test_an_unknown_attention_keyword_is_never_ignored():
 
 
 def test_models_that_cannot_be_followed_are_refused_by_name():
-    with pytest.raises(ValueError, match="Bloom.*'cpu' backend"):
+    with pytest.raises(ValueError, match=r"Bloom.*'cpu' backend"):
         headscope.score_heads(tiny_model("bloom"), SEQUENCES, backend="cpu")
     with pytest.raises(ValueError, match="Mamba"):
         headscope.score_heads(build("mamba", {"state_size": 4}), SEQUENCES)

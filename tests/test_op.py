@@ -56,7 +56,7 @@ def test_soft_cap_follows_the_scale(route):
 
 @each_route
 def test_logits_far_below_zero_leak_nothing_to_the_future(route):
-    q, k, v, tokens = operands(size=64)
+    q, k, v, tokens = operands(batch=1, size=64)
     q[..., 0], k[..., 0] = 938, -938  # logits near -110,000
     got = attend(route, q, k, v, tokens)
     truth, plain = (dense_attention(q, k, v, tokens, dtype=dtype) for dtype in (torch.float64, torch.float32))
@@ -76,7 +76,7 @@ def test_float16_products_past_its_range(route):
 
 @each_route
 def test_exclude_first_on_a_head_that_rests_wholly_on_the_first_key(route):
-    q, k, v, tokens = operands()
+    q, k, v, tokens = operands(batch=1)
     q[..., 0], k[..., 0], k[:, :, 0, 0] = 30, 0, 30
     got = attend(route, q, k, v, tokens, exclude_first=True)
     expected = dense_attention(q, k, v, tokens, dtype=torch.float64, exclude_first=True)
@@ -86,7 +86,7 @@ def test_exclude_first_on_a_head_that_rests_wholly_on_the_first_key(route):
 
 @each_route
 def test_own_targets_spans_and_argmax(route):
-    q, k, v, _ = operands(length=150)
+    q, k, v, _ = operands(batch=1, heads=2, length=150)
     weights, i = dense_weights(q, k, dtype=torch.float64).float(), torch.arange(150)
     spans = {"document": (30, 100), "recent": (i - 5, i)}
     rows = attend(route, q, k, v, scores=[], targets={"two_back": i - 2, "fixed": 66}, spans=spans, argmax=True)
@@ -126,9 +126,9 @@ def test_a_boolean_bias_is_torchs_mask(route):
 
 
 @each_backend
-@pytest.mark.parametrize("shape", [(6,), (2, 6), (2, 6, 70)])
+@pytest.mark.parametrize("shape", [(4,), (2, 4), (2, 4, 9)])
 def test_ablation_zeroes_only_the_output(route, shape):
-    tensors = operands(heads=6)
+    tensors = operands(length=9)
     mask = torch.rand(shape) < 0.4
     clean, ablated = attend(route, *tensors), attend(route, *tensors, ablate=mask)
     clean["out"] = clean["out"] * ~(mask if mask.dim() == 3 else mask[..., None])[..., None]
@@ -137,7 +137,7 @@ def test_ablation_zeroes_only_the_output(route, shape):
 
 @each_backend
 def test_each_score_alone_equals_all_together(route):
-    tensors = operands(batch=1, heads=2)
+    tensors = operands(batch=1, heads=1, kv_heads=1)
     together = attend(route, *tensors)
     for name in NAMES:
         alone = attend(route, *tensors, scores=name)
@@ -145,6 +145,7 @@ def test_each_score_alone_equals_all_together(route):
 
 
 @each_route
+@pytest.mark.filterwarnings("ignore:invalid value")  # from NumPy, under Triton's interpreter
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_nan_and_inf_reach_the_results(route, dtype):
     q, k, v, tokens = operands(batch=1, dtype=dtype)

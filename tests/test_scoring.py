@@ -119,9 +119,9 @@ def test_non_finite_activations_are_reported_with_their_layer(name, value):
     ],
 )
 def test_bad_options_are_named_before_the_model_runs(model, options, message):
-    with model.model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran")):
-        with pytest.raises((ValueError, TypeError), match=message):
-            headscope.score_heads(model, SEQUENCES, **options)
+    hook = model.model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))
+    with hook, pytest.raises((ValueError, TypeError), match=message):
+        headscope.score_heads(model, SEQUENCES, **options)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5", "bloom"])

@@ -144,7 +144,7 @@ def test_direct_attribution_is_the_whole_effect_of_a_last_layer_head_under_froze
     model = tiny_model(name)
     modules = dict(model.named_modules())
     last = {path: module for path, module in modules.items() if f".{LAYERS - 1}." in path}
-    silenced = [module for path, module in last.items() if path.endswith((".mlp", ".fc2"))][0]
+    silenced = next(module for path, module in last.items() if path.endswith((".mlp", ".fc2")))
     silenced.register_forward_hook(lambda _, args, output: output * 0)
     direct = headscope.direct_logit_attribution(model, SEQUENCES, RIGHT, WRONG)["attribution"]
     centred = headscope.direct_logit_attribution(model, SEQUENCES)["attribution"]

@@ -11,8 +11,9 @@ import pytest
 
 from routes import needs_triton
 
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # per block
+SHARED_MEMORY = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # per block
 CASES = {
+    75: ["float16:128:all"],
     80: ["bfloat16:64:all", "bfloat16:128:all", "bfloat16:256:all"],
     89: ["bfloat16:128:single", "float32:256:all"],
     90: ["bfloat16:64:all", "bfloat16:128:all", "bfloat16:256:all", "bfloat16:128:extras", "float32:64:all"],

@@ -61,7 +61,12 @@ void sweep(const Logits& logits, const Rows& rows, RowsTask task, RowState* stat
       for (int key = max(tile.first - 1, 0); key < tile.stop; ++key)
         tokens[1 + key - tile.first] = at<int32_t>(rows.tokens, task.sequence, key);
 
-    for (RowState* state = states; state != states + task.blocks; ++state) {
+    const int share = (kTileKeys + task.blocks - 1) / task.blocks;  // each block fetches a few rows of the next tile
+    int ahead = tile.stop;
+    for (RowState* state = states; state != states + task.blocks; ++state, ahead += share) {
+      const Range next{ahead, min(ahead + share, seen.stop)};
+      prefetch_rows(logits.k, task.sequence, task.kv_head, next);
+      prefetch_rows(rows.v, task.sequence, task.kv_head, next);
       const Range keys = visible_part(tile, state->queries);
       if (is_empty(keys)) continue;
       Lanes alpha;

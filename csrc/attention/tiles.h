@@ -9,14 +9,15 @@ namespace headscope::attention {
 namespace {
 
 // The product keeps kRows x kVectors sums in registers.
-#if defined(__AVX512F__) || defined(__aarch64__)
-constexpr int kVectors = 4;
+#if defined(__AVX512F__)
+constexpr int kVectors = 1, kRows = 16;  // a broadcast is part of the multiplication, and narrow blocks mask less
+#elif defined(__aarch64__)
+constexpr int kVectors = 4, kRows = 4;
 #elif defined(__AVX2__)
-constexpr int kVectors = 3;
+constexpr int kVectors = 3, kRows = 4;
 #else
-constexpr int kVectors = 2;
+constexpr int kVectors = 2, kRows = 4;
 #endif
-constexpr int kRows = 4;
 constexpr int kTileKeys = 64;
 constexpr int kBlockQueries = kVectors * kLanes;
 constexpr int kRowWords = kMaxHeadSize + 16;  // an odd number of cache lines, which spreads rows over the cache
@@ -32,41 +33,42 @@ HEADSCOPE_INLINE int32_t* words(Ints* vectors) { return reinterpret_cast<int32_t
 HEADSCOPE_INLINE const int32_t* words(const Ints* vectors) { return reinterpret_cast<const int32_t*>(vectors); }
 
 template <class To, class From>
-HEADSCOPE_INLINE To bit_cast(From from) {
+HEADSCOPE_INLINE To bit_cast(const From& from) {
   To to;
   __builtin_memcpy(&to, &from, sizeof to);
   return to;
 }
 
-HEADSCOPE_INLINE float from_bfloat16(uint16_t bits) { return bit_cast<float>(uint32_t(bits) << 16); }
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+HEADSCOPE_INLINE Floats from_bfloat16(Halves halves) { return (Floats)(__builtin_convertvector(halves, Bits) << 16); }
 
 HEADSCOPE_INLINE uint16_t to_bfloat16(float x) {
   const uint32_t bits = bit_cast<uint32_t>(x);
   return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-HEADSCOPE_INLINE float from_float16(uint16_t bits) {
-  const uint32_t magnitude = bits & 0x7fff;
-  const uint32_t subnormal = -uint32_t(magnitude < 0x400), not_finite = -uint32_t(magnitude >= 0x7c00);
-  const uint32_t small = bit_cast<uint32_t>(int32_t(magnitude) * 0x1p-24f);
-  const uint32_t large = ((magnitude << 13) + (112 << 23)) | (not_finite & 0x7f800000);
-  return bit_cast<float>((small & subnormal) | (large & ~subnormal) | uint32_t(bits & 0x8000) << 16);
+HEADSCOPE_INLINE Floats from_float16(Halves halves) {
+  const Ints bits = __builtin_convertvector(halves, Ints), magnitude = bits & 0x7fff;
+  const Ints subnormal = (Ints)(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
+  const Ints normal = ((magnitude << 13) + (112 << 23)) | ((magnitude >= 0x7c00) & 0x7f800000);
+  return (Floats)((Bits)(magnitude < 0x400 ? subnormal : normal) | (Bits)(bits & 0x8000) << 16);
 }
 
-// Converts `count` strided values into `to`, and zeros the rest of the last vector.
-template <class From, class To, class Convert>
-HEADSCOPE_INLINE void gather(const char* from, int64_t stride, int count, To* __restrict to, Convert convert) {
-  constexpr int kStep = sizeof(Floats) / sizeof(To);
-  int i = 0;
-  if (stride == sizeof(From))
-    for (const From* next = reinterpret_cast<const From*>(from); i + kStep <= count; i += kStep, next += kStep) {
-      From chunk[kStep];
-      __builtin_memcpy(chunk, next, sizeof chunk);
-      for (int lane = 0; lane < kStep; ++lane) to[i + lane] = convert(chunk[lane]);
+// Reads `count` strided elements, a Packet at a time, and converts each into one vector. The last is filled with zeros.
+template <class Packet, class Element, class Convert>
+HEADSCOPE_INLINE void gather(const char* from, int64_t stride, int count, Floats* to, Convert convert) {
+  constexpr int kStep = sizeof(Packet) / sizeof(Element);
+  for (int first = 0; first < count; first += kStep, from += kStep * stride) {
+    if (stride == sizeof(Element) && first + kStep <= count) {
+      typedef Packet Unaligned __attribute__((aligned(1)));
+      *to++ = convert(*reinterpret_cast<const Unaligned*>(from));
+      continue;
     }
-  if (i == count) return;
-  *reinterpret_cast<Floats*>(to + (count - 1) / kStep * kStep) = Floats{};
-  for (; i < count; ++i) to[i] = convert(*reinterpret_cast<const From*>(from + i * stride));
+    Element elements[kStep] = {};
+    for (int i = 0; i < min(kStep, count - first); ++i) elements[i] = *reinterpret_cast<const Element*>(from + i * stride);
+    *to++ = convert(bit_cast<Packet>(elements));
+  }
 }
 
 HEADSCOPE_INLINE void clear(Floats* vectors, int count) {
@@ -80,11 +82,11 @@ struct Float32Words {
   static HEADSCOPE_INLINE void load(const Array& array, const char* from, int count, Floats* row) {
     const int64_t stride = array.stride[3];
     if (array.dtype == Dtype::float32)
-      gather<float>(from, stride, count, words(row), [](float x) { return x; });
+      gather<Floats, float>(from, stride, count, row, [](Floats x) { return x; });
     else if (array.dtype == Dtype::bfloat16)
-      gather<uint16_t>(from, stride, count, words(row), [](uint16_t x) { return from_bfloat16(x); });
+      gather<Halves, uint16_t>(from, stride, count, row, [](Halves x) { return from_bfloat16(x); });
     else
-      gather<uint16_t>(from, stride, count, words(row), [](uint16_t x) { return from_float16(x); });
+      gather<Halves, uint16_t>(from, stride, count, row, [](Halves x) { return from_float16(x); });
   }
   static HEADSCOPE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
   template <int Width>
@@ -97,7 +99,7 @@ struct Bfloat16Words {
   static constexpr int kPerWord = 2;
 
   static HEADSCOPE_INLINE void load(const Array& array, const char* from, int count, Floats* row) {
-    gather<uint16_t>(from, array.stride[3], count, reinterpret_cast<uint16_t*>(row), [](uint16_t x) { return x; });
+    gather<Floats, uint16_t>(from, array.stride[3], count, row, [](Floats x) { return x; });
   }
   static HEADSCOPE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
@@ -123,6 +125,13 @@ void load_rows(const Array& array, int64_t sequence, int64_t head, Range keys, R
   const int count = keys.stop - keys.first, size = array.shape[3];
   for (int j = 0; j < count; ++j) Words::load(array, &at<char>(array, sequence, head, keys.first + j), size, rows[j]);
   for (int j = count; j < round_up(count, kRows); ++j) clear(rows[j], vectors_for(words_for<Words>(size)));
+}
+
+// A model's rows lie kilobytes apart, a stride that hardware does not prefetch.
+HEADSCOPE_INLINE void prefetch_rows(const Array& array, int64_t sequence, int64_t head, Range keys) {
+  const int64_t bytes = array.stride[3] <= 4 ? array.shape[3] * array.stride[3] : 0;
+  for (int key = keys.first; key < keys.stop; ++key)
+    for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(&at<char>(array, sequence, head, key) + byte, 0, 2);
 }
 
 // Turns one row per query into one Lanes per word, and back.

@@ -64,13 +64,17 @@ class _Pass:
     observe: Observer
     last: int | None  # the layer at whose attention the pass may end
     block: int | None = None
+    entered: set[int] = field(default_factory=set)
     calls: list[Call] = field(default_factory=list)  # in that block
     count: int = 0
     checksums: list[tuple[int, Tensor]] = field(default_factory=list)
     backends: set[str] = field(default_factory=set)
 
     def enter(self, block: int, *_: Any) -> None:
+        if block in self.entered and self.wanted:
+            raise ValueError(f"cannot follow {self.anatomy.name}: it runs layer {block} more than once")
         self.block = block
+        self.entered.add(block)
 
     def leave(self, *_: Any) -> None:
         block, self.block, self.calls = self.block, None, []

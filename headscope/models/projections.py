@@ -27,11 +27,26 @@ def output_projections(anatomy: Anatomy) -> dict[int, nn.Module]:
                 in_stack = bool(_CROSS.search(name)) == (anatomy.stack == "cross")
                 if _PROJECTION.search(name) and in_stack and not _NOT_ATTENTION.search(name):
                     found.setdefault(layer, module)
+            if layer in found and not _holds_plain_slices(block, found[layer], anatomy):
+                raise ValueError(
+                    f"cannot edit the heads of {anatomy.name}: layer {layer} does not project {anatomy.heads} heads "
+                    "side by side"
+                )
     if not found:
         raise ValueError(
             f"cannot edit the heads of {anatomy.name}: found no output projection of its own for each layer"
         )
     return found
+
+
+def _holds_plain_slices(block: nn.Module, projection: nn.Module, anatomy: Anatomy) -> bool:
+    """False where a layer has fewer heads than the config says, or combines them before it projects them."""
+    if anatomy.config.model_type in ("diffllama", "convbert"):
+        return False
+    attention = next(module for module in block.modules() if any(child is projection for child in module.children()))
+    size = getattr(attention, "v_head_dim", None) or getattr(attention, "head_dim", None)
+    width = getattr(projection, "in_features", None)
+    return not (size and width) or width == anatomy.heads * size
 
 
 @contextmanager

@@ -19,6 +19,11 @@ _TOKENWISE = {
 }  # fmt: skip
 
 
+# glibc hands freed memory back to the system, to be faulted in again by the next layer, once it exceeds twice the largest
+# block freed so far (up to 32 MiB). Freeing one such block, untouched, lets a pass's activations stay in the process.
+torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+
+
 def tokens_per_pass(device: torch.device) -> int:
     """On a CPU, the activations of about 1,024 tokens stay in cache; a GPU needs more to be busy."""
     return 1024 if device.type == "cpu" else 16384
@@ -41,10 +46,10 @@ def _tanh_gelu(x: Tensor) -> Tensor:
 
 def _in_pieces(module: nn.Module, x: Tensor) -> Tensor:
     forward = partial(type(module).forward, module)
-    size = tokens_per_pass(x.device)
-    if x.shape[:-1].numel() <= 2 * size:
+    count = round(x.shape[:-1].numel() / tokens_per_pass(x.device))
+    if count < 2:
         return forward(x)
-    pieces = [forward(piece) for piece in x.reshape(1, -1, x.shape[-1]).split(size, 1)]
+    pieces = [forward(piece) for piece in x.reshape(1, -1, x.shape[-1]).tensor_split(count, 1)]
     return torch.cat(pieces, 1).view(*x.shape[:-1], -1)
 
 

@@ -26,6 +26,7 @@ class Anatomy:
     max_length: int | None  # the size of its table of positions, if it has one
     stack: str | None = None  # of an encoder-decoder
     equal_lengths: bool = False  # padding would change the result, so sequences of one length only may share a pass
+    off_interface: bool = False  # one of transformers' own models that attends by hand; of others, a pass tells
     projections: dict[int, nn.Module] | None = None  # by layer, where a survey saw them follow attention
 
     @property
@@ -41,12 +42,6 @@ class Anatomy:
     @property
     def dtype(self) -> torch.dtype:
         return next((p.dtype for p in self.body.parameters() if p.is_floating_point()), torch.float32)
-
-    @property
-    def off_interface(self) -> bool:
-        """Whether it is one of transformers' own models that compute attention by hand. For others a pass tells."""
-        kind: Any = type(self.model)
-        return kind.__module__.startswith("transformers.") and not kind._can_set_attn_implementation()
 
     @property
     def predicts_masked(self) -> bool:
@@ -109,6 +104,9 @@ def describe_transformers_model(model: Any, stack: str | None) -> Anatomy:
         raise ValueError(f"cannot follow {type(model).__name__}: its config names no attention layers or heads")
     modules = dict(holder.named_modules())
     rope_types = str([m.rope_type for m in modules.values() if "rope_type" in vars(m)])
+    off_interface = type(model).__module__.startswith("transformers.") and not model._can_set_attn_implementation()
+    # Two kinds of RoPE follow the batch's longest row, and some older encoders mix a token with the padding after it.
+    reads_padding = off_interface or config.model_type in ("mobilebert", "convbert")
     return Anatomy(
         model,
         body,
@@ -119,7 +117,8 @@ def describe_transformers_model(model: Any, stack: str | None) -> Anatomy:
         vocabulary=getattr(model.get_input_embeddings(), "num_embeddings", None) or config.vocab_size,
         max_length=_max_length(modules, config),
         stack=stack,
-        equal_lengths="dynamic" in rope_types or "longrope" in rope_types,  # these follow the batch's longest row
+        equal_lengths=reads_padding or "dynamic" in rope_types or "longrope" in rope_types,
+        off_interface=off_interface,
     )
 
 

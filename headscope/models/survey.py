@@ -64,17 +64,18 @@ def _survey(model: nn.Module) -> Anatomy:
             "[batch, heads, queries, keys]"
         )
     blocks, layers = _find_blocks(modules, [around for _, around in calls])
+    heads = max(count for count, _ in calls)
     return Anatomy(
         model,
         body=model,
         blocks=blocks,
         config=None,
         layers=len(calls if blocks is None else blocks),
-        heads=max(heads for heads, _ in calls),
+        heads=heads,
         vocabulary=tables.get("tokens"),
         max_length=tables.get("positions"),
         equal_lengths=True,  # there is no way to hand it a mask
-        projections={layers[call]: module for call, module in projections.items()},
+        projections={layers[call]: module for call, module in projections.items() if calls[call][0] == heads},
     )
 
 
