@@ -58,7 +58,14 @@ def time_op(device, shrink):
 
 def time_model(device, shrink):
     width, layers = 4096 // shrink, max(32 // shrink, 2)
-    config = transformers.LlamaConfig(128256 // shrink, width, width * 7 // 2, layers, 32, 8)
+    config = transformers.LlamaConfig(
+        vocab_size=128256 // shrink,
+        hidden_size=width,
+        intermediate_size=width * 7 // 2,
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+    )
     with torch.device(device):
         model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval()
     for length in (LENGTHS[0], LENGTHS[-1]):

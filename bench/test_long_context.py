@@ -26,7 +26,7 @@ def measure(length, case):
     shape = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8, "num_key_value_heads": 8}
     window = 512 if case == "window" else None
     model = transformers.MistralModel(
-        transformers.MistralConfig(1000, num_hidden_layers=2, sliding_window=window, **shape)
+        transformers.MistralConfig(vocab_size=1000, num_hidden_layers=2, sliding_window=window, **shape)
     )
     ids = torch.randint(3, 1000, (2 if case == "padded" else 1, length))
     mask = torch.ones_like(ids)

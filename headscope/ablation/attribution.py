@@ -71,7 +71,7 @@ def _gradients(experiment: Experiment, readings: Readings) -> tuple[float, dict[
         final = readings.of(replay.residuals(readings.micro.inputs(), run)[-1])
     total = 0.0
     slopes: list[Tensor] = []
-    for part in experiment.chunks(readings):  # each chunk's logits are gone before the next are made
+    for part in experiment.chunks(len(final)):  # each chunk's logits are gone before the next are made
         piece = final[part].detach().requires_grad_()
         logits = replay.logits(piece, run)
         value = experiment.apply(logits, readings, part, logits.detach).sum()

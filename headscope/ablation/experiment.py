@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -77,29 +77,27 @@ class Experiment:
 
     def values(self, readings: Readings, finals: Tensor, clean: Tensor) -> Tensor:
         """The metric [variants, n], from the last block's outputs [variants, n, d]. `clean` is [n, d]."""
-        columns = []
-        for part in self.chunks(readings):
-            clean_logits = cache(lambda part=part: self.replay.logits(clean[part]))
-            at_once = max(self.replay.chunk // len(clean[part]), 1)
-            groups = finals[:, part].split(at_once)
-            values = [self.apply(self.replay.logits(g.flatten(0, 1)), readings, part, clean_logits) for g in groups]
-            columns.append(torch.cat(values).view(len(finals), -1))
-        return torch.cat(columns, 1)
+        variants = len(finals)
+        values = []
+        for part in self.chunks(finals.shape[:2].numel()):  # a chunk holds all the variants of a few positions
+            read = part // variants
+            logits = self.replay.logits(finals[part % variants, read])
+            values.append(self.apply(logits, readings, read, cache(partial(self._clean_logits, clean, read))))
+        return torch.cat(values).view(-1, variants).T
 
-    def chunks(self, readings: Readings) -> list[slice]:
-        """Of even size: a small last one would read the whole unembedding for little."""
-        count = len(readings.rows)
-        size = -(-count // -(-count // self.replay.chunk))
-        return [slice(first, first + size) for first in range(0, count, size)]
+    def _clean_logits(self, clean: Tensor, read: Tensor) -> Tensor:
+        return self.replay.logits(clean[read[0] : read[-1] + 1])[read - read[0]]
 
-    def apply(self, logits: Tensor, readings: Readings, part: slice, clean_logits: Callable[[], Tensor]) -> Tensor:
-        """The metric of logits [variants * n, vocabulary] at that part of the readings."""
-        places = [x[part].to(logits.device) for x in (readings.rows, readings.columns, readings.answers)]
-        variants = len(logits) // len(places[0])
-        rows, columns, answers = (x.repeat(variants) for x in places)
-        values = self.metric.function(
-            logits, Reading(rows, columns, answers, lambda: clean_logits().repeat(variants, 1))
+    def chunks(self, count: int) -> tuple[Tensor, ...]:
+        """Indices, in parts of even size: a small last one would read the whole unembedding for little."""
+        return torch.arange(count).tensor_split(-(-count // self.replay.chunk))
+
+    def apply(self, logits: Tensor, readings: Readings, read: Tensor, clean_logits: Callable[[], Tensor]) -> Tensor:
+        """The metric of logits [len(read), vocabulary] at those of the readings."""
+        rows, columns, answers = (
+            x[read].to(logits.device) for x in (readings.rows, readings.columns, readings.answers)
         )
+        values = self.metric.function(logits, Reading(rows, columns, answers, clean_logits))
         if not isinstance(values, Tensor) or values.shape != rows.shape:
             got = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
             raise ValueError(f"a metric must return one value for each of its {len(rows)} positions, not {got}")

@@ -19,8 +19,8 @@ _TOKENWISE = {
 }  # fmt: skip
 
 
-# glibc hands freed memory back to the system, to be faulted in again by the next layer, once it exceeds twice the largest
-# block freed so far (up to 32 MiB). Freeing one such block, untouched, lets a pass's activations stay in the process.
+# glibc hands freed memory back to the system, for the next layer to fault in again, once it exceeds twice the largest
+# block freed so far (up to 32 MiB). Freeing one such block, untouched, keeps a pass's activations in the process.
 torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
