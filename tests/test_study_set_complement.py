@@ -52,6 +52,6 @@ def test_the_study_solves_short_inputs_and_finds_the_bound(tmp_path):
     summary, margins = results["summary"], results["curves"]["by_length"]["plain"]["margin"]["mean"]
     assert summary["train_length_itr"] < 0.05
     assert margins == sorted(margins, reverse=True)
-    assert summary["value_width_at_bound_tvd"] < 0.02 < 0.1 < summary["value_width_below_bound_tvd"]
-    assert summary["width_at_bound_tvd"] < summary["width_below_bound_tvd"]
+    for narrowed in ("width", "value_width"):
+        assert summary[f"{narrowed}_at_bound_tvd"] < 0.02 < 0.1 < summary[f"{narrowed}_below_bound_tvd"]
     assert len({summary[f"beyond_tvd_{weights}"] for weights in ("plain", "ema", "bema")}) == 3

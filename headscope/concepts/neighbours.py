@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headscope.plottable import Plottable
+
 _DISTANCES_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
-class Decodability:
+class Decodability(Plottable):
     """Shares of points that are classified rightly, shaped like the states' leading axes: [layers], or [] for none."""
 
     overall: Tensor

@@ -63,10 +63,12 @@ class MinimalModels(nn.Module):
         def matrices(rows: int, columns: int, scale: float) -> nn.Parameter:
             return nn.Parameter(torch.randn(len(dropouts), rows, columns) * scale)
 
-        self.embedding = matrices(vocabulary, width, 1)
+        # Large embeddings, or a W_V W_O with negative eigenvalues, lose directions in training. Models then fail at
+        # widths that suffice, which would hide the bound.
+        self.embedding = matrices(vocabulary, width, 0.1)
         self.query, self.key = (matrices(width, width, 1 / width) for _ in range(2))
         self.value = matrices(width, value_width, width**-0.5)
-        self.output = matrices(value_width, width, value_width**-0.5)
+        self.output = nn.Parameter(self.value.detach().mT.contiguous() * (width / value_width) ** 0.5)
         self.unembedding = matrices(width, vocabulary, 1 / width)
         self.kept: Tensor
         self.register_buffer("kept", 1 - torch.tensor(dropouts).view(-1, 1, 1), persistent=False)

@@ -107,14 +107,14 @@ def measure(settings: Settings, run: Run) -> dict[str, Any]:
 
 def draw(results: dict[str, Any]) -> dict[str, Figure]:
     figure, (errors, shares, diagonal) = panels("Learning to copy", 3, sharex=True)
-    for colour, (model, curves) in zip(COLOURS, results["curves"].items(), strict=False):
-        for dashes, (key, name) in zip(("-", "--"), ERRORS.items(), strict=True):
-            errors.plot(curves["step"], curves[key], dashes, color=colour, label=f"{model.replace('_', ' ')}, {name}")
+    for colour, layers, curves in zip(COLOURS, ("2 layers", "1 layer"), results["curves"].values(), strict=False):
+        errors.plot(curves["step"], curves["id_error"], "-", color=colour, label=f"{layers}, in")
+        errors.plot(curves["step"], curves["ood_error"], "--", color=colour, label=f"{layers}, out")
     curves = results["curves"]["two_layers"]
     for key, name in MEASURES.items():
         axes, text = (diagonal, None) if key == "diagonal" else (shares, name)
         axes.plot(curves["step"], curves[key], label=text)
-    label(errors, "training step", "top-1 error in the second copy", "Error", ylim=(0, 1.02))
+    label(errors, "training step", "top-1 error in the second copy", "Error in and out of distribution", ylim=(0, 1.02))
     label(shares, "training step", "score", "Progress measures", ylim=(0, 1.02))
     label(diagonal, "training step", "z-score of the diagonal", "Diagonal score of QK (layer 1) on OV (layer 0)")
     return {"copying": figure}

@@ -15,8 +15,8 @@ from headscope.studies.settings import setting
 @dataclass(frozen=True)
 class Settings(CopySettings):
     learning_rate: float = setting(4e-3, "AdamW's learning rate")
-    steps: int = setting(2500, "training steps for each pool")
-    pools: tuple[int, ...] = setting((100, 300, 1000, 3000), "the numbers of distinct patterns, one model for each")
+    steps: int = setting(2000, "training steps for each pool")
+    pools: tuple[int, ...] = setting((100, 300, 1000, 10_000), "the numbers of distinct patterns, one model for each")
 
 
 PRESETS = {

@@ -22,9 +22,9 @@ from headscope.studies.transformer import Shape, Transformer
 
 @dataclass(frozen=True)
 class Settings:
-    opening: int = setting(15, "moves of each game in training", low=2)
+    opening: int = setting(10, "moves of each game in training", low=2)
     last_move: int = setting(30, "the last move that is tested", high=MOVES)
-    games: int = setting(200_000, "openings to train on")
+    games: int = setting(100_000, "openings to train on")
     layers: int = setting(2, "layers")
     heads: int = setting(4, "heads in a layer")
     width: int = setting(64, "the model's width")
@@ -32,11 +32,11 @@ class Settings:
     learning_rate: float = setting(3e-3, "AdamW's learning rate, constant after 100 steps")
     weight_decay: float = setting(0.01, "AdamW's weight decay")
     batch: int = setting(64, "openings in a step")
-    steps: int = setting(6000, "training steps")
+    steps: int = setting(8000, "training steps")
     bema_interval: int = setting(5, "steps between updates of EMA and BEMA")
     seeds: int = setting(3, "models to train")
-    evaluate_every: int = setting(500, "steps between measurements")
-    test_games: int = setting(1000, "games behind each rate")
+    evaluate_every: int = setting(1000, "steps between measurements")
+    test_games: int = setting(500, "games behind each rate")
 
     def __post_init__(self) -> None:
         require_at_most(self, "opening", self.last_move - 1, "last_move must come after it")
@@ -45,7 +45,7 @@ class Settings:
 
 # OthelloGPT's architecture. The paper's training settings are not known to us, so the rest is our own.
 PRESETS = {
-    "paper": {"layers": 8, "heads": 8, "width": 512, "dropout": 0.1, "learning_rate": 5e-4, "batch": 512}
+    "paper": {"opening": 20, "layers": 8, "heads": 8, "width": 512, "dropout": 0.1, "learning_rate": 5e-4, "batch": 512}
     | {"games": 5_000_000, "steps": 50_000, "bema_interval": 400, "last_move": MOVES, "evaluate_every": 2000},
     "tiny": {"opening": 5, "last_move": 10, "games": 2000, "layers": 1, "heads": 2, "width": 32, "learning_rate": 1e-2}
     | {"batch": 32, "steps": 250, "bema_interval": 2, "seeds": 2, "evaluate_every": 125, "test_games": 100},

@@ -34,13 +34,13 @@ NARROWED = {"width": "embedding width", "value_width": "value width"}
 class Settings:
     vocabulary: int = setting(12, "tokens in the vocabulary", low=4)
     train_length: int = setting(3, "the longest input in the search's training")
-    trials: int = setting(20, "random draws of learning rate, weight decay and widths")
+    trials: int = setting(16, "random draws of learning rate, weight decay and widths")
     dropouts: tuple[float, ...] = setting((0.0, 0.05, 0.1, 0.2), "the rates that every trial compares", high=0.99)
     seeds: int = setting(5, "models for each trial and rate, and for each width")
-    batch: int = setting(32, "fresh inputs in a step, for each model")
+    batch: int = setting(64, "fresh inputs in a step, for each model")
     steps: int = setting(1500, "training steps of a trial")
     bema_interval: int = setting(5, "steps between updates of EMA and BEMA")
-    bound_steps: int = setting(1500, "training steps for each width around the bound")
+    bound_steps: int = setting(1000, "training steps for each width around the bound")
     test_inputs: int = setting(500, "inputs of each length behind each metric")
 
     def __post_init__(self) -> None:
@@ -60,7 +60,7 @@ PRESETS = {
 def draw_trial(vocabulary: int, seed: int) -> dict[str, Any]:
     draws = random.Random(seed)
     return {
-        "learning_rate": math.exp(draws.uniform(math.log(3e-3), math.log(3e-2))),
+        "learning_rate": math.exp(draws.uniform(math.log(1e-3), math.log(1e-2))),
         "weight_decay": math.exp(draws.uniform(math.log(1e-3), math.log(1e-1))),
         **{name: draws.randint(vocabulary - 1, 2 * vocabulary) for name in NARROWED},
     }
@@ -162,7 +162,9 @@ def draw(results: dict[str, Any]) -> dict[str, Figure]:
     search, search_axes = panels("Beyond the training length (mean of the search, 95% over seeds)", 2, 2)
     first_margin = curves["by_length"]["plain"]["margin"]["mean"][0]
     falling = [first_margin / length for length in curves["lengths"]]
-    length_axes[-1].plot(curves["lengths"], falling, color=GREY, linestyle="-", linewidth=1, label="1 / length")
+    length_axes[-1].plot(
+        curves["lengths"], falling, color=GREY, linestyle="-", linewidth=1, label="falling as 1 / length"
+    )
     for by_length, by_dropout, (key, name) in zip(length_axes, search_axes, METRICS.items(), strict=True):
         for marker, (weights, text) in zip(MARKERS, WEIGHTS.items(), strict=False):
             plot_band(by_length, curves["lengths"], name=text, **curves["by_length"][weights][key])
