@@ -47,8 +47,9 @@ def test_score_heads(timed, name, batch, length, tool):
     timed(f"{name}, {batch} x {length}", run, 20 if ids.numel() < 100 else 2 if tool == "headscope" else 1)
 
 
-@pytest.mark.parametrize("patterns", [None, headscope.Patterns(pool=64)], ids=["scores", "scores_and_pooled"])
-def test_pooled_patterns_of_all_heads(timed, patterns):
+@pytest.mark.parametrize("pool", [None, 64])
+def test_pooled_patterns_of_all_heads(timed, pool):
+    patterns = pool and headscope.Patterns(pool=pool)
     ids = torch.randint(1000, 3000, (1, 4096), generator=torch.manual_seed(0))
     timed("pooled patterns", partial(headscope.score_heads, load("smollm2"), ids, patterns=patterns, progress=False), 2)
 

@@ -89,9 +89,8 @@ void bind_attention(py::module_& module) {
                     {normaliser, heads, queries, key_shift, weights, keys, query_pool, key_pool}, isa,
                     interruptible(threads));
       },
-      "q"_a, "k"_a, "key_ranges"_a, "bias"_a, "sinks"_a, "scale"_a, "softcap"_a, "normaliser"_a, "heads"_a,
-      "queries"_a, "key_shift"_a, "weights"_a, "keys"_a, "query_pool"_a, "key_pool"_a, "isa"_a, "threads"_a,
-      kWithoutGil);
+      "q"_a, "k"_a, "key_ranges"_a, "bias"_a, "sinks"_a, "scale"_a, "softcap"_a, "normaliser"_a, "heads"_a, "queries"_a,
+      "key_shift"_a, "weights"_a, "keys"_a, "query_pool"_a, "key_pool"_a, "isa"_a, "threads"_a, kWithoutGil);
 }
 
 void bind_linalg(py::module_& module) {

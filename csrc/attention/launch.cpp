@@ -20,7 +20,8 @@ std::vector<Build> usable_builds() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) builds.push_back({"avx512_bf16", &avx512_kernel, &avx512_bf16_kernel});
+  if (avx512 && __builtin_cpu_supports("avx512bf16"))
+    builds.push_back({"avx512_bf16", &avx512_kernel, &avx512_bf16_kernel});
   if (avx512) builds.push_back({"avx512", &avx512_kernel, &avx512_kernel});
   if (avx2) builds.push_back({"avx2", &avx2_kernel, &avx2_kernel});
 #endif
@@ -129,14 +130,15 @@ void run_rows(const Logits& logits, const Rows& rows, const std::string& isa, Th
   const int64_t G = logits.k.shape[1], kv_heads = logits.q.shape[0] * G;
   const int64_t blocks = ceil_div(logits.q.shape[2], kernel.block_queries) * (logits.q.shape[1] / G);  // per kv head
   // Large tasks pack the keys less often, and several per thread keep all threads busy to the end.
-  const int64_t task_blocks =
-      std::clamp<int64_t>(kv_heads * blocks / (4 * std::max<int64_t>(threads.count, 1)), 1, kTaskQueries / kernel.block_queries);
+  const int64_t task_blocks = std::clamp<int64_t>(kv_heads * blocks / (4 * std::max<int64_t>(threads.count, 1)), 1,
+                                                  kTaskQueries / kernel.block_queries);
   const int64_t tasks = ceil_div(blocks, task_blocks);
   const size_t bytes = kernel.scratch_bytes(logits, rows);
   parallel_for(kv_heads * tasks, threads, [&](int64_t index) {
     const int64_t head = index / tasks;
     const int64_t first = (tasks - 1 - index % tasks) * task_blocks;  // late queries see the most keys: they go first
-    kernel.rows(logits, rows, {head / G, head % G, first, std::min(task_blocks, blocks - first)}, thread_scratch(bytes));
+    kernel.rows(logits, rows, {head / G, head % G, first, std::min(task_blocks, blocks - first)},
+                thread_scratch(bytes));
   });
 }
 
@@ -154,7 +156,8 @@ void run_pattern(const Logits& logits, const Pattern& pattern, const std::string
   parallel_for(logits.q.shape[0] * N * down * across, threads, [&](int64_t index) {
     const int64_t map = index / (down * across), row = (down - 1 - index / across % down) * height;
     const int64_t key = index % across * width - at<int32_t>(pattern.key_shift, map / N);
-    const Range queries{int(row), int(std::min(row + height, Q))}, keys{int(std::max<int64_t>(key, 0)), int(std::min(key + width, S))};
+    const Range queries{int(row), int(std::min(row + height, Q))},
+        keys{int(std::max<int64_t>(key, 0)), int(std::min(key + width, S))};
     kernel.pattern(logits, pattern, {map / N, map % N, queries, keys}, thread_scratch(bytes));
   });
 }

@@ -79,7 +79,8 @@ void load_queries(QueryBlock& block, const Logits& logits, int64_t sequence, int
   block.head = head;
   for (int lane = 0; lane < kBlockQueries; ++lane) {
     const int position = position_of(lane);
-    const bool real = position >= 0 && position < logits.q.shape[2] && !is_empty(keys_of_row(logits, sequence, position));
+    const bool real =
+        position >= 0 && position < logits.q.shape[2] && !is_empty(keys_of_row(logits, sequence, position));
     words(block.position)[lane] = real ? position : -1;
   }
   block.q = take<Lanes>(scratch, round_up(words_for<Words>(logits.q.shape[3]), kLanes));
@@ -93,13 +94,14 @@ inline double tile_unit(const Logits& logits) { return logits.softcap || logits.
 // Fills space.tile from space.keys, which starts at keys.first. Rows up to a multiple of kRows are masked.
 template <class Words>
 void compute_logits(const Logits& logits, const QueryBlock& block, Range keys, Workspace& space) {
-  constexpr int kChunk = 32;  // short partial sums round less
+  constexpr int kChunk = 16 * Words::kPerWord;  // short partial sums round less, which matters most in float32
   const int count = keys.stop - keys.first, padded = round_up(count, kRows);
   const int depth = words_for<Words>(logits.q.shape[3]);
   Lanes* const tile = space.tile;
   for (int j = 0; j < padded; j += kRows) {
     const float* rows = words(space.keys[j]);
-    product<Words, kRowWords, 1>(rows, block.q, min(depth, kChunk), [&](int r, int v, Floats sum) { tile[j + r][v] = sum; });
+    product<Words, kRowWords, 1>(rows, block.q, min(depth, kChunk),
+                                 [&](int r, int v, Floats sum) { tile[j + r][v] = sum; });
     for (int d = kChunk; d < depth; d += kChunk)
       product<Words, kRowWords, 1>(rows + d, block.q + d, min(depth - d, kChunk),
                                    [&](int r, int v, Floats sum) { tile[j + r][v] += sum; });

@@ -14,7 +14,8 @@ struct PatternBlock {
 };
 
 // Adds the tile's weights on `keys` to the cells that they fall in.
-inline void add_to_cells(const Pattern& pattern, PatternTask task, Range rows, const Lanes* tile, int tile_first, Range keys) {
+inline void add_to_cells(const Pattern& pattern, PatternTask task, Range rows, const Lanes* tile, int tile_first,
+                         Range keys) {
   const int query_pool = pattern.query_pool, key_pool = pattern.key_pool;
   const int shift = at<int32_t>(pattern.key_shift, task.sequence);
   for (int key = keys.first, column = (key + shift) / key_pool; key < keys.stop; ++column) {
@@ -45,8 +46,12 @@ inline void keep_largest(const Pattern& pattern, PatternTask task, PatternBlock&
       for (int lane = 0; lane < kLanes; ++lane) {
         if (!(weights[lane] > block.threshold[v][lane])) continue;
         const int row = block.rows.first + v * kLanes + lane;
-        const auto weight_at = [&](int64_t i) -> float& { return at<float>(pattern.weights, task.sequence, task.head_index, row, i); };
-        const auto key_at = [&](int64_t i) -> int32_t& { return at<int32_t>(pattern.keys, task.sequence, task.head_index, row, i); };
+        const auto weight_at = [&](int64_t i) -> float& {
+          return at<float>(pattern.weights, task.sequence, task.head_index, row, i);
+        };
+        const auto key_at = [&](int64_t i) -> int32_t& {
+          return at<int32_t>(pattern.keys, task.sequence, task.head_index, row, i);
+        };
         int64_t place = last;
         for (; place > 0 && weight_at(place - 1) < weights[lane]; --place) {
           weight_at(place) = weight_at(place - 1);
@@ -71,7 +76,8 @@ void load_pattern_block(PatternBlock& block, const Logits& logits, const Pattern
   block.rows = rows;
   for (int lane = 0; lane < kBlockQueries; ++lane) {
     const int position = words(block.queries.position)[lane];
-    words(block.shift)[lane] = position < 0 ? kInfinity : at<float>(pattern.normaliser, task.sequence, head, position, 0);
+    words(block.shift)[lane] =
+        position < 0 ? kInfinity : at<float>(pattern.normaliser, task.sequence, head, position, 0);
     words(block.inverse)[lane] = position < 0 ? 0 : at<float>(pattern.normaliser, task.sequence, head, position, 1);
     words(block.threshold)[lane] = 0;
   }
@@ -89,7 +95,8 @@ void attend_pattern(const Logits& logits, const Pattern& pattern, PatternTask ta
     PatternBlock* end = blocks;
     Range seen{0, 0};
     for (; end != blocks + kTaskBlocks && row < task.queries.stop; ++end, row += kBlockQueries) {
-      load_pattern_block<Words>(*end, logits, pattern, task, {row, min(row + kBlockQueries, task.queries.stop)}, space, free);
+      load_pattern_block<Words>(*end, logits, pattern, task, {row, min(row + kBlockQueries, task.queries.stop)}, space,
+                                free);
       seen = hull(seen, end->queries.any_lane);
     }
     for_each_tile(seen, [&](Range tile) {

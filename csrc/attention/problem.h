@@ -25,11 +25,12 @@ struct Logits {
 
 // The output and the row statistics. All are optional; each input comes with the output that it feeds.
 struct Rows {
-  Array v, out;               // [B, G, S, Dv] -> [B, H, T, Dv]
-  Array ablated;              // [B, H, T]: rows whose output is zero
+  Array v, out;                // [B, G, S, Dv] -> [B, H, T, Dv]
+  Array ablated;               // [B, H, T]: rows whose output is zero
   Array targets, target_mass;  // [N, B, T] -> [N, B, H, T]
   Array spans, span_mass;      // [N, B, T, 2] -> [N, B, H, T]
-  Array tokens, match_mass;    // [B, T] -> [2, B, H, T]: on earlier copies of the query's token, and on the keys after them
+  Array tokens,
+      match_mass;  // [B, T] -> [2, B, H, T]: on earlier copies of the query's token, and on the keys after them
   Array entropy, distance, max_weight, argmax;  // [B, H, T]
   Array normaliser;            // [B, H, T, 2]: the row's largest logit and 1 / denominator, for Pattern
   bool exclude_first = false;  // take the statistics from the softmax without key 0

@@ -17,7 +17,8 @@ size_t scratch_bytes(const Logits& logits, const Rows& rows) {
 inline void reset_state(RowState& state, const Rows& rows, char*& scratch) {
   const int64_t sequence = state.queries.sequence;
   const auto read = [&](IntLanes lanes, auto value_at) {
-    for (int lane = 0; lane < kBlockQueries; ++lane) words(lanes)[lane] = value_at(max(words(state.queries.position)[lane], 0));
+    for (int lane = 0; lane < kBlockQueries; ++lane)
+      words(lanes)[lane] = value_at(max(words(state.queries.position)[lane], 0));
   };
   state.acc = take<Lanes>(scratch, value_lanes(rows));
   state.targets = take<Target>(scratch, rows.targets.shape[0]);
@@ -120,11 +121,14 @@ inline void store_statistics(const RowState& state, int first_row, const Logits&
     });
   };
   const float to_log2 = tile_unit(logits) * kLog2e;
-  const auto weight = [&](Floats logit, int v) { return widen(exp2(bounded((logit - shift_for(state.m[v])) * to_log2))); };
+  const auto weight = [&](Floats logit, int v) {
+    return widen(exp2(bounded((logit - shift_for(state.m[v])) * to_log2)));
+  };
 
   for (int64_t n = 0; n < rows.targets.shape[0]; ++n)
     store(rows.target_mass, n, [&](int v) { return weight(state.targets[n].logit[v], v); });
-  for (int64_t n = 0; n < rows.spans.shape[0]; ++n) store(rows.span_mass, n, [&](int v) { return state.spans[n].mass[v]; });
+  for (int64_t n = 0; n < rows.spans.shape[0]; ++n)
+    store(rows.span_mass, n, [&](int v) { return state.spans[n].mass[v]; });
   for (int n = 0; n < 2; ++n) store(rows.match_mass, n, [&](int v) { return state.matches[n][v]; });
   store(rows.distance, -1, [&](int v) { return state.distance[v]; });
   store(rows.max_weight, -1, [&](int v) { return weight(state.m[v], v); });
@@ -171,8 +175,9 @@ void attend_rows(const Logits& logits, const Rows& rows, RowsTask task, char* sc
   const auto first_row = [&](int n) { return int((task.first_block + n) / group * kBlockQueries); };
   for (int n = 0; n < task.blocks; ++n) {
     const int64_t head = task.kv_head * group + (task.first_block + n) % group;
-    load_queries<Words>(states[n].queries, logits, task.sequence, head, [first = first_row(n)](int lane) { return first + lane; },
-                        space, scratch);
+    load_queries<Words>(
+        states[n].queries, logits, task.sequence, head, [first = first_row(n)](int lane) { return first + lane; },
+        space, scratch);
     reset_state(states[n], rows, scratch);
   }
   // With exclude_first, key 0 joins only after the statistics are stored: nothing is subtracted, so nothing cancels.

@@ -10,7 +10,7 @@
 #endif
 
 #define HEADSCOPE_INLINE inline __attribute__((always_inline))
-#define HEADSCOPE_UNROLL _Pragma("GCC unroll 32")
+#define UNROLLED_FOR _Pragma("GCC unroll 32") for
 
 namespace {
 
@@ -31,10 +31,14 @@ constexpr float kInfinity = __builtin_inff();
 constexpr double kLog2e = 1.4426950408889634, kLn2 = 0.6931471805599453;
 
 template <class T>
-HEADSCOPE_INLINE T min(T a, T b) { return a < b ? a : b; }
+HEADSCOPE_INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
 // Gives b where either is NaN.
 template <class T>
-HEADSCOPE_INLINE T max(T a, T b) { return a > b ? a : b; }
+HEADSCOPE_INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
 #if defined(__AVX512F__)
 HEADSCOPE_INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
 #elif defined(__AVX2__)
@@ -58,8 +62,8 @@ HEADSCOPE_INLINE bool any(Ints mask) {
 }
 
 HEADSCOPE_INLINE float sum_of_lanes(Floats x) {
-  HEADSCOPE_UNROLL for (int half = kLanes / 2; half > 0; half /= 2)
-    HEADSCOPE_UNROLL for (int lane = 0; lane < half; ++lane) x[lane] += x[lane + half];
+  UNROLLED_FOR (int half = kLanes / 2; half > 0; half /= 2)
+    UNROLLED_FOR (int lane = 0; lane < half; ++lane) x[lane] += x[lane + half];
   return x[0];
 }
 
@@ -114,15 +118,15 @@ HEADSCOPE_INLINE Floats interleave(Floats a, Floats b, std::index_sequence<I...>
 // Transposes a square of kLanes vectors. The steps count vectors.
 HEADSCOPE_INLINE void transpose(const Floats* from, int from_step, Floats* to, int to_step) {
   Floats rows[kLanes], mixed[kLanes];
-  HEADSCOPE_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = from[i * from_step];
-  HEADSCOPE_UNROLL for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
-    HEADSCOPE_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+  UNROLLED_FOR (int i = 0; i < kLanes; ++i) rows[i] = from[i * from_step];
+  UNROLLED_FOR (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+    UNROLLED_FOR (int i = 0; i < kLanes / 2; ++i) {
       mixed[2 * i] = interleave<0>(rows[i], rows[i + kLanes / 2], std::make_index_sequence<kLanes>());
       mixed[2 * i + 1] = interleave<kLanes / 2>(rows[i], rows[i + kLanes / 2], std::make_index_sequence<kLanes>());
     }
-    HEADSCOPE_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+    UNROLLED_FOR (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
   }
-  HEADSCOPE_UNROLL for (int i = 0; i < kLanes; ++i) to[i * to_step] = rows[i];
+  UNROLLED_FOR (int i = 0; i < kLanes; ++i) to[i * to_step] = rows[i];
 }
 
 }  // namespace

@@ -38,10 +38,10 @@ HEADSCOPE_INLINE Floats shift_for(Floats m) { return m == -kInfinity ? Floats{} 
 
 HEADSCOPE_INLINE Floats tile_max(const Lanes* tile, int v, int padded) {
   Floats largest[kRows];
-  HEADSCOPE_UNROLL for (int r = 0; r < kRows; ++r) largest[r] = tile[r][v];
+  UNROLLED_FOR (int r = 0; r < kRows; ++r) largest[r] = tile[r][v];
   for (int j = kRows; j < padded; j += kRows)
-    HEADSCOPE_UNROLL for (int r = 0; r < kRows; ++r) largest[r] = max(largest[r], tile[j + r][v]);
-  HEADSCOPE_UNROLL for (int r = 1; r < kRows; ++r) largest[0] = max(largest[0], largest[r]);
+    UNROLLED_FOR (int r = 0; r < kRows; ++r) largest[r] = max(largest[r], tile[j + r][v]);
+  UNROLLED_FOR (int r = 1; r < kRows; ++r) largest[0] = max(largest[0], largest[r]);
   return largest[0];
 }
 
@@ -70,10 +70,9 @@ template <class Counts>
 HEADSCOPE_INLINE Doubles mass_where(const Lanes* tile, int v, Range keys, Counts counts) {
   Floats sums[kRows] = {};
   for (int j = 0; j < keys.stop - keys.first; j += kRows)
-    HEADSCOPE_UNROLL for (int r = 0; r < kRows; ++r)
-      sums[r] = counts(keys.first + j + r) ? sums[r] + tile[j + r][v] : sums[r];
-  HEADSCOPE_UNROLL for (int half = kRows / 2; half > 0; half /= 2)
-    HEADSCOPE_UNROLL for (int r = 0; r < half; ++r) sums[r] += sums[r + half];
+    UNROLLED_FOR (int r = 0; r < kRows; ++r) sums[r] = counts(keys.first + j + r) ? sums[r] + tile[j + r][v] : sums[r];
+  UNROLLED_FOR (int half = kRows / 2; half > 0; half /= 2)
+    UNROLLED_FOR (int r = 0; r < half; ++r) sums[r] += sums[r + half];
   return widen(sums[0]);
 }
 
@@ -95,7 +94,7 @@ HEADSCOPE_INLINE void exponentiate(RowState& state, int v, Lanes* tile, Range ke
   Floats gap = __builtin_convertvector(state.queries.position[v] - keys.first, Floats);
   for (int j = 0; j < keys.stop - keys.first; j += kRows, gap -= float(kRows)) {
     Floats part_l{}, part_exponents{}, part_distance{};
-    HEADSCOPE_UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLLED_FOR (int r = 0; r < kRows; ++r) {
       const Floats x = bounded((tile[j + r][v] - shift) * to_log2);
       const Floats p = exp2(x);
       tile[j + r][v] = p;

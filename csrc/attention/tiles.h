@@ -66,7 +66,8 @@ HEADSCOPE_INLINE void gather(const char* from, int64_t stride, int count, Floats
       continue;
     }
     Element elements[kStep] = {};
-    for (int i = 0; i < min(kStep, count - first); ++i) elements[i] = *reinterpret_cast<const Element*>(from + i * stride);
+    for (int i = 0; i < min(kStep, count - first); ++i)
+      elements[i] = *reinterpret_cast<const Element*>(from + i * stride);
     *to++ = convert(bit_cast<Packet>(elements));
   }
 }
@@ -109,7 +110,8 @@ struct Bfloat16Words {
   static HEADSCOPE_INLINE void pair_rows(Floats (*rows)[Width], int count, int vectors) {
     for (int i = 0; 2 * i < count; ++i)
       for (int v = 0; v < vectors; ++v)
-        rows[i][v] = (Floats)(((Bits)rows[2 * i][v] + 0x8000) >> 16 | (((Bits)rows[2 * i + 1][v] + 0x8000) & 0xffff0000));
+        rows[i][v] =
+            (Floats)(((Bits)rows[2 * i][v] + 0x8000) >> 16 | (((Bits)rows[2 * i + 1][v] + 0x8000) & 0xffff0000));
   }
 };
 #endif
@@ -117,7 +119,9 @@ struct Bfloat16Words {
 constexpr int vectors_for(int word_count) { return round_up(word_count, kLanes) / kLanes; }
 
 template <class Words>
-constexpr int words_for(int64_t values) { return (values + Words::kPerWord - 1) / Words::kPerWord; }
+constexpr int words_for(int64_t values) {
+  return (values + Words::kPerWord - 1) / Words::kPerWord;
+}
 
 // Rows `keys` of k or v, then zero rows up to a multiple of kRows.
 template <class Words>
@@ -131,7 +135,8 @@ void load_rows(const Array& array, int64_t sequence, int64_t head, Range keys, R
 HEADSCOPE_INLINE void prefetch_rows(const Array& array, int64_t sequence, int64_t head, Range keys) {
   const int64_t bytes = array.stride[3] <= 4 ? array.shape[3] * array.stride[3] : 0;
   for (int key = keys.first; key < keys.stop; ++key)
-    for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(&at<char>(array, sequence, head, key) + byte, 0, 2);
+    for (int64_t byte = 0; byte < bytes; byte += 64)
+      __builtin_prefetch(&at<char>(array, sequence, head, key) + byte, 0, 2);
 }
 
 // Turns one row per query into one Lanes per word, and back.
@@ -159,19 +164,18 @@ inline void store_row(const float* __restrict row, int count, Dtype dtype, char*
 template <class Words, int RowStep, int DepthStep, class Finish>
 HEADSCOPE_INLINE void product(const float* scalars, const Lanes* lanes, int depth, Finish finish) {
   Floats sums[kRows][kVectors];
-  HEADSCOPE_UNROLL for (int r = 0; r < kRows; ++r)
-    HEADSCOPE_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Floats{};
+  UNROLLED_FOR (int r = 0; r < kRows; ++r)
+    UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[r][v] = Floats{};
   const Lanes* const end = lanes + depth;
   do {
-    HEADSCOPE_UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLLED_FOR (int r = 0; r < kRows; ++r) {
       const Floats scalar = (Floats)(bit_cast<uint32_t>(scalars[r * RowStep]) | Bits{});
-      HEADSCOPE_UNROLL for (int v = 0; v < kVectors; ++v)
-        sums[r][v] = Words::multiply_add(scalar, (*lanes)[v], sums[r][v]);
+      UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[r][v] = Words::multiply_add(scalar, (*lanes)[v], sums[r][v]);
     }
     scalars += DepthStep;
   } while (++lanes != end);
-  HEADSCOPE_UNROLL for (int r = 0; r < kRows; ++r)
-    HEADSCOPE_UNROLL for (int v = 0; v < kVectors; ++v) finish(r, v, sums[r][v]);
+  UNROLLED_FOR (int r = 0; r < kRows; ++r)
+    UNROLLED_FOR (int v = 0; v < kVectors; ++v) finish(r, v, sums[r][v]);
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ HEADSCOPE_INLINE double dot(double* x, double* y, Span span) {
   Simd<double>::Vector sums{};
   for (int64_t j = span.first; j < span.stop; ++j) sums += vectors(x)[j] * vectors(y)[j];
   double sum = 0;
-  HEADSCOPE_UNROLL for (int lane = 0; lane < Simd<double>::kWidth; ++lane) sum += sums[lane];
+  UNROLLED_FOR (int lane = 0; lane < Simd<double>::kWidth; ++lane) sum += sums[lane];
   return sum;
 }
 
@@ -121,9 +121,12 @@ bool eigen(Square a, double* values, Square q, Square work) {
   for (int64_t last = n - 1, steps = 0; last > 0;) {
     int64_t first = last;
     while (first > 0 && __builtin_fabs(beside[first - 1]) > negligible) --first;
-    if (first == last) --last;
-    else if (++steps > 30 * n) return false;
-    else chase(values, beside, first, last, q);
+    if (first == last)
+      --last;
+    else if (++steps > 30 * n)
+      return false;
+    else
+      chase(values, beside, first, last, q);
   }
   for (int64_t i = 0; i < n; ++i) values[i] *= trace;
   return true;

@@ -12,14 +12,17 @@ void copy_squares(View<float> from, Matrix<To> to, int64_t rows, int64_t columns
     for (int64_t j = 0; j < columns; j += kLanes)
       for (int64_t i = top; i < min(rows, top + kBand); i += kLanes) {
         Floats square[kLanes];
-        HEADSCOPE_UNROLL for (int k = 0; k < kLanes; ++k)
+        UNROLLED_FOR (int k = 0; k < kLanes; ++k)
           __builtin_memcpy(&square[k], from.data + i + (j + k) * from.column_step, sizeof(Floats));
         if (j + kLanes < columns)  // the hardware does not follow this many streams
-          HEADSCOPE_UNROLL for (int k = 0; k < kLanes; ++k) __builtin_prefetch(from.data + i + (j + kLanes + k) * from.column_step, 0, 2);
+          UNROLLED_FOR (int k = 0; k < kLanes; ++k)
+            __builtin_prefetch(from.data + i + (j + kLanes + k) * from.column_step, 0, 2);
         transpose(square, 1, square, 1);
-        HEADSCOPE_UNROLL for (int k = 0; k < kLanes; ++k) {
-          if constexpr (sizeof(To) == sizeof(float)) *reinterpret_cast<Floats*>(row(to, i + k) + j) = square[k];
-          else *reinterpret_cast<Doubles*>(row(to, i + k) + j) = widen(square[k]);
+        UNROLLED_FOR (int k = 0; k < kLanes; ++k) {
+          if constexpr (sizeof(To) == sizeof(float))
+            *reinterpret_cast<Floats*>(row(to, i + k) + j) = square[k];
+          else
+            *reinterpret_cast<Doubles*>(row(to, i + k) + j) = widen(square[k]);
         }
       }
 }
@@ -42,7 +45,8 @@ bool load(View<From> from, Matrix<To> to) {
     if (from.column_step == 1)
       for (; j + kWidth <= to.columns; j += kWidth) {
         typedef From Part __attribute__((vector_size(kWidth * sizeof(From)), aligned(sizeof(From))));
-        *vectors(target + j) = __builtin_convertvector(*reinterpret_cast<const Part*>(source + j), typename Simd<To>::Vector);
+        *vectors(target + j) =
+            __builtin_convertvector(*reinterpret_cast<const Part*>(source + j), typename Simd<To>::Vector);
       }
     for (int64_t rest = j / kWidth; rest < across; ++rest) vectors(target)[rest] = typename Simd<To>::Vector{};
     for (; j < to.columns; ++j) target[j] = source[j * from.column_step];

@@ -11,7 +11,8 @@ using Flag = const char*;
 using Int = const int&;
 
 struct {
-  void (*gesdd)(Flag, Int m, Int n, double* a, Int, double* s, double* u, Int, double* vt, Int, double* work, Int, int*, int& info);
+  void (*gesdd)(Flag, Int m, Int n, double* a, Int, double* s, double* u, Int, double* vt, Int, double* work, Int, int*,
+                int& info);
   void (*syevd)(Flag, Flag, Int n, double* a, Int, double* values, double* work, Int, int* int_work, Int, int& info);
   void (*geqrf)(Int m, Int n, double* a, Int, double* tau, double* work, Int, int& info);
   void (*orgqr)(Int m, Int n, Int k, double* a, Int, double* tau, double* work, Int, int& info);
@@ -65,11 +66,14 @@ Qr lapack_qr(Workspace& space, Matrix<double> a, bool with_q) {
   const auto columns = space.load(transposed(view(a)));
   double* tau = space.vector(k);
   int info = 0;
-  with_work(space, [&](double* work, int size) { lapack().geqrf(m, n, columns.data, columns.step, tau, work, size, info); });
+  with_work(space,
+            [&](double* work, int size) { lapack().geqrf(m, n, columns.data, columns.step, tau, work, size, info); });
   const auto r = space.load(some_rows(transposed(view(columns)), 0, k));
   for (int i = 0; i < k; ++i) std::fill_n(row(r, i), i, 0.0);
   if (!with_q) return {{}, r};
-  with_work(space, [&](double* work, int size) { lapack().orgqr(m, k, k, columns.data, columns.step, tau, work, size, info); });
+  with_work(space, [&](double* work, int size) {
+    lapack().orgqr(m, k, k, columns.data, columns.step, tau, work, size, info);
+  });
   return {space.load(transposed(some_rows(view(columns), 0, k))), r};
 }
 

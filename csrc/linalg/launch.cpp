@@ -39,7 +39,9 @@ void check_dense_output(const char* name, const Array& a, Dtype dtype, Shape sha
 
 // Calls body(T{}) with the array's element type.
 template <class Body>
-void with_type(const Array& a, const Body& body) { a.dtype == Dtype::float32 ? body(float{}) : body(double{}); }
+void with_type(const Array& a, const Body& body) {
+  a.dtype == Dtype::float32 ? body(float{}) : body(double{});
+}
 
 template <class T>
 View<T> item(const Array& batch, int64_t i) {
@@ -54,7 +56,8 @@ template <class Body>
 void for_each_task(int64_t count, const std::string& isa, Threads threads, const Body& body) {
   const Kernel& kernel = choose_kernel(isa);
   threads.count = std::clamp(threads.count, 1, kMaxThreads);
-  const int64_t run = std::clamp<int64_t>(count / (64 * threads.count), 1, 16);  // tiny matrices are handed out together
+  const int64_t run =
+      std::clamp<int64_t>(count / (64 * threads.count), 1, 16);  // tiny matrices are handed out together
   parallel_for(ceil_div(count, run), threads, [&](int64_t index) {
     for (int64_t task = index * run; task < std::min(count, (index + 1) * run); ++task) {
       Workspace space(kernel);
@@ -100,7 +103,8 @@ void project(Workspace& space, View<T> rows, View<T> columns, T* out, bool keep)
     const auto block = inner.load(some_rows(rows, first, std::min(kBlock, rows.rows - first)));
     const auto coordinates = inner.times(view(block), basis);
     inner.routines<T>().multiply(view(coordinates), basis_rows, block, keep ? Product::assign : Product::subtract);
-    for (int64_t i = 0; i < block.rows; ++i) std::copy_n(row(block, i), block.columns, out + (first + i) * block.columns);
+    for (int64_t i = 0; i < block.rows; ++i)
+      std::copy_n(row(block, i), block.columns, out + (first + i) * block.columns);
   }
 }
 
@@ -131,13 +135,15 @@ void run_svd(Array left, Array right, Array u, Array s, Array v, const std::stri
   check_dense_output("s", s, left.dtype, {B, kAny});
   require(rank >= 1 && rank <= std::min({m, k, n}), "the rank must be 1 to the smallest dimension");
   const Wanted wanted{rank, u.data || v.data, left.dtype == Dtype::float32};
-  if (wanted.vectors) check_dense_output("u", u, left.dtype, {B, m, rank}), check_dense_output("v", v, left.dtype, {B, n, rank});
+  if (wanted.vectors)
+    check_dense_output("u", u, left.dtype, {B, m, rank}), check_dense_output("v", v, left.dtype, {B, n, rank});
   with_type(left, [&](auto zero) {
     using T = decltype(zero);
     for_each_task(B, isa, threads, [&](Workspace& space, int64_t i) {
       const View<T> a = item<T>(left, i);
-      const Svd svd = right.data ? product_svd(space, space.widen(a), space.widen(transposed(item<T>(right, i))), wanted)
-                                 : dense_svd(space, a, wanted);
+      const Svd svd = right.data
+                          ? product_svd(space, space.widen(a), space.widen(transposed(item<T>(right, i))), wanted)
+                          : dense_svd(space, a, wanted);
       std::copy_n(svd.values, rank, &at<T>(s, i));
       if (!wanted.vectors) return;
       double* signs = space.vector(rank);

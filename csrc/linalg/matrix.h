@@ -23,13 +23,19 @@ struct Matrix {
 };
 
 template <class T>
-static inline T* row(const Matrix<T>& a, int64_t i) { return a.data + i * a.step; }
+static inline T* row(const Matrix<T>& a, int64_t i) {
+  return a.data + i * a.step;
+}
 
 template <class T>
-static inline View<T> view(const Matrix<T>& a) { return {a.data, a.rows, a.columns, a.step, 1}; }
+static inline View<T> view(const Matrix<T>& a) {
+  return {a.data, a.rows, a.columns, a.step, 1};
+}
 
 template <class T>
-static inline View<T> transposed(const View<T>& a) { return {a.data, a.columns, a.rows, a.column_step, a.row_step}; }
+static inline View<T> transposed(const View<T>& a) {
+  return {a.data, a.columns, a.rows, a.column_step, a.row_step};
+}
 
 template <class T>
 static inline View<T> some_rows(const View<T>& a, int64_t first, int64_t count) {

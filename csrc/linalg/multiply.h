@@ -14,10 +14,14 @@ struct Simd {
 };
 
 template <class T>
-HEADSCOPE_INLINE auto vectors(T* row) { return reinterpret_cast<typename Simd<T>::Vector*>(row); }
+HEADSCOPE_INLINE auto vectors(T* row) {
+  return reinterpret_cast<typename Simd<T>::Vector*>(row);
+}
 
 template <class T>
-HEADSCOPE_INLINE int64_t vector_count(int64_t columns) { return (columns + Simd<T>::kWidth - 1) / Simd<T>::kWidth; }
+HEADSCOPE_INLINE int64_t vector_count(int64_t columns) {
+  return (columns + Simd<T>::kWidth - 1) / Simd<T>::kWidth;
+}
 
 // A tile of c stays in registers: 24 of AVX-512's 32, else 12 of 16.
 constexpr int kTileRows = 6, kTileVectors = kLanes == 16 ? 4 : 2;
@@ -43,15 +47,15 @@ void multiply_tile(const Tile<T>& tile, int count) {
   const View<T> a = tile.a;
   for (int64_t k = 0; k < a.columns; ++k) {
     const auto* b = vectors(tile.b + k * tile.b_step);
-    HEADSCOPE_UNROLL for (int i = 0; i < Rows; ++i) {
+    UNROLLED_FOR (int i = 0; i < Rows; ++i) {
       const T entry = a.data[i * a.row_step + k * a.column_step];
-      HEADSCOPE_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] += entry * b[j];
+      UNROLLED_FOR (int j = 0; j < Vectors; ++j) sums[i][j] += entry * b[j];
     }
   }
   const Tile<T> out = tile;
-  HEADSCOPE_UNROLL for (int i = 0; i < Rows; ++i) {
+  UNROLLED_FOR (int i = 0; i < Rows; ++i) {
     auto* c = vectors(out.c + i * out.c_step);
-    HEADSCOPE_UNROLL for (int j = 0; j < Vectors; ++j) c[j] = out.add ? c[j] + out.sign * sums[i][j] : sums[i][j];
+    UNROLLED_FOR (int j = 0; j < Vectors; ++j) c[j] = out.add ? c[j] + out.sign * sums[i][j] : sums[i][j];
   }
 }
 
@@ -69,8 +73,8 @@ void multiply(View<T> a, Matrix<T> b, Matrix<T> c, Product product) {
         for (int64_t i = top; i < min(top + kBlockRows, rows); i += kTileRows) {
           const View<T> part{a.data + i * a.row_step + k * a.column_step, min<int64_t>(kTileRows, rows - i),
                              min<int64_t>(kDepth, a.columns - k), a.row_step, a.column_step};
-          const Tile<T> tile{part, row(b, k) + j * kWidth, row(c, i) + j * kWidth, b.step, c.step, subtract || k > 0,
-                             T(subtract ? -1 : 1)};
+          const Tile<T> tile{part,   row(b, k) + j * kWidth, row(c, i) + j * kWidth, b.step,
+                             c.step, subtract || k > 0,      T(subtract ? -1 : 1)};
           multiply_tile<T, kTileRows, kTileVectors>(tile, count);
         }
       }

@@ -81,7 +81,9 @@ Reduced reduce(Workspace& space, Matrix<double> a, bool single, bool with_q) {
   return {second.q, space.times(view(second.r), first->r)};
 }
 
-Matrix<double> multiplied(Workspace& space, Columns x) { return x.mix.data ? space.times(view(x.basis), x.mix) : x.basis; }
+Matrix<double> multiplied(Workspace& space, Columns x) {
+  return x.mix.data ? space.times(view(x.basis), x.mix) : x.basis;
+}
 
 // q x.
 Columns expand(Workspace& space, Columns q, Columns x) {

@@ -25,8 +25,10 @@ class Workspace {
 
   template <class T>
   const Routines<T>& routines() const {
-    if constexpr (std::is_same_v<T, float>) return kernel.floats;
-    else return kernel.doubles;
+    if constexpr (std::is_same_v<T, float>)
+      return kernel.floats;
+    else
+      return kernel.doubles;
   }
 
   // Uninitialised.
@@ -42,13 +44,19 @@ class Workspace {
   }
 
   template <class T = double>
-  T* vector(int64_t size) { return matrix<T>(1, size).data; }
+  T* vector(int64_t size) {
+    return matrix<T>(1, size).data;
+  }
 
   template <class T>
-  Matrix<T> load(View<T> from) { return filled<T>(from, routines<T>().load); }
+  Matrix<T> load(View<T> from) {
+    return filled<T>(from, routines<T>().load);
+  }
 
   template <class T>
-  Matrix<double> widen(View<T> from) { return filled<double>(from, routines<T>().widen); }
+  Matrix<double> widen(View<T> from) {
+    return filled<double>(from, routines<T>().widen);
+  }
 
   template <class T>
   Matrix<T> times(View<T> a, Matrix<T> b, Product product = Product::assign) {

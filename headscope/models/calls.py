@@ -1,7 +1,10 @@
 """One layer's attention, caught in the middle of a forward pass and ready to be measured."""
 
 import dataclasses
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -71,8 +74,10 @@ class FusedCall:
         changes = first.new_zeros(len(first), self.shape[3] + 1)
         return changes.scatter_add(1, first, chosen.long()).scatter_add(1, stop, -chosen.long()).cumsum(1)[:, :-1]
 
-    def repeats(self, other: "Call") -> bool:
-        return isinstance(other, FusedCall) and self.logits.q is other.logits.q and self.logits.k is other.logits.k
+    def recogniser(self) -> Callable[[Any], bool]:
+        """Tells whether a later call has the same pattern, without keeping this one's tensors alive."""
+        q, k = weakref.ref(self.logits.q), weakref.ref(self.logits.k)
+        return lambda other: isinstance(other, FusedCall) and other.logits.q is q() and other.logits.k is k()
 
 
 @dataclass
@@ -112,8 +117,9 @@ class EagerCall:
     def viewers(self, chosen: Tensor) -> Tensor:
         return (_unmasked(self.logits[:, 0, :, : self.keys]) * chosen[..., None]).sum(1)
 
-    def repeats(self, other: "Call") -> bool:
-        return isinstance(other, EagerCall) and torch.equal(self.logits, other.logits)
+    def recogniser(self) -> Callable[[Any], bool]:
+        last_rows = self.logits[:, :, -1].clone()
+        return lambda other: isinstance(other, EagerCall) and torch.equal(other.logits[:, :, -1], last_rows)
 
 
 Call = FusedCall | EagerCall

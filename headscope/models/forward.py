@@ -65,7 +65,7 @@ class _Pass:
     last: int | None  # the layer at whose attention the pass may end
     block: int | None = None
     entered: set[int] = field(default_factory=set)
-    calls: list[Call] = field(default_factory=list)  # in that block
+    calls: list[Callable[[Call], bool]] = field(default_factory=list)  # recognisers of those in that block
     count: int = 0
     checksums: list[tuple[int, Tensor]] = field(default_factory=list)
     backends: set[str] = field(default_factory=set)
@@ -97,7 +97,7 @@ class _Pass:
             return None
         if self.anatomy.stack in ("decoder", "cross"):
             return self.block if len(self.calls) == (self.anatomy.stack == "cross") else None
-        if self.calls and not call.repeats(self.calls[0]):  # DiffLlama applies one pattern to two sets of values
+        if self.calls and not self.calls[0](call):  # DiffLlama applies one pattern to two sets of values
             raise ValueError(f"cannot follow {self.anatomy.name}: layer {self.block} has several attention patterns")
         return None if self.calls else self.block
 
@@ -106,7 +106,7 @@ class _Pass:
         real, keys = self.expect()
         self.count += 1
         if self.block is not None:
-            self.calls.append(call)
+            self.calls.append(call.recogniser())
         if layer is None:
             return
         batch, heads, queries, call_keys = call.shape
