@@ -25,7 +25,7 @@ PREDICTORS = {
     "known_basis": "told the basis",
 }
 PATCHES = {"positive": "its own basis's mean", "other": "another basis's mean", "negative": "the null task's mean"}
-EXTENTS = {"whole": "Whole state replaced", "partial": "Replaced only where the means differ"}
+EXTENTS = {"whole": "Whole state replaced", "partial": "Only where the means differ"}
 
 
 @dataclass(frozen=True)
@@ -204,4 +204,5 @@ def _draw_patching(results: dict[str, Any]) -> Figure:
         axes.axhline(patching["unpatched"], color=GREY, linewidth=1, label="unpatched")
         label(axes, "patched layer", "squared error", title)
         whole_ticks(axes.xaxis)
+    grid[0].legend().remove()
     return figure
