@@ -21,8 +21,8 @@ if(HEADSCOPE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-pybind11_add_module(_C csrc/bindings.cpp csrc/attention/launch.cpp csrc/linalg/launch.cpp csrc/linalg/svd.cpp
-                    csrc/linalg/lapack.cpp)
+pybind11_add_module(_C csrc/bindings.cpp csrc/attention/launch.cpp csrc/attention/copies.cpp csrc/linalg/launch.cpp
+                    csrc/linalg/svd.cpp csrc/linalg/lapack.cpp)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
 endif()

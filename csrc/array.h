@@ -5,7 +5,7 @@
 
 namespace headscope {
 
-enum class Dtype { float32, float64, float16, bfloat16, int32, boolean };
+enum class Dtype { float32, float64, float16, bfloat16, int32, boolean, int64 };
 
 constexpr int kMaxDims = 4;
 

@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "attention/copies.h"
 #include "attention/launch.h"
 #include "checks.h"
 #include "linalg/lapack.h"
@@ -22,8 +23,9 @@ struct type_caster<Array> {
     if (source.is_none()) return true;
     if (!isinstance<buffer>(source)) return false;
     held = reinterpret_borrow<buffer>(source).request();
-    const size_t code = held.format.size() == 1 ? std::string("fdeHi?").find(held.format[0]) : std::string::npos;
-    require(code != std::string::npos, "an array must be float32, float64, float16, bfloat16, int32 or bool");
+    constexpr std::string_view kFormats = sizeof(long) == 8 ? "fdeHi?l" : "fdeHi?q";  // in the order of Dtype
+    const size_t code = held.format.size() == 1 ? kFormats.find(held.format[0]) : kFormats.npos;
+    require(code != kFormats.npos, "an array must be float32, float64, float16, bfloat16, int32, int64 or bool");
     require(held.ndim >= 1 && held.ndim <= kMaxDims, "an array must have 1 to 4 dimensions");
     value.data = static_cast<char*>(held.ptr);
     value.dtype = static_cast<Dtype>(code);
@@ -65,7 +67,14 @@ bool is_amd() {
 
 void bind_attention(py::module_& module) {
   using namespace attention;
+  const py::none absent;
   module.def("instruction_sets", &instruction_sets);
+  module.def(
+      "copies",
+      [](Array tokens, Array latest, Array labels, int32_t none, int threads) {
+        run_copies(tokens, latest, labels, none, interruptible(threads));
+      },
+      kWithoutGil);
   module.def(
       "attention_rows",
       [](Array q, Array k, Array key_ranges, Array bias, Array sinks, double scale, double softcap, Array v, Array out,
@@ -77,9 +86,10 @@ void bind_attention(py::module_& module) {
                   max_weight, argmax, normaliser, exclude_first},
                  isa, interruptible(threads));
       },
-      "q"_a, "k"_a, "key_ranges"_a, "bias"_a, "sinks"_a, "scale"_a, "softcap"_a, "v"_a, "out"_a, "ablated"_a,
-      "targets"_a, "target_mass"_a, "spans"_a, "span_mass"_a, "tokens"_a, "match_mass"_a, "entropy"_a, "distance"_a,
-      "max_weight"_a, "argmax"_a, "normaliser"_a, "exclude_first"_a, "isa"_a, "threads"_a, kWithoutGil);
+      py::kw_only(), "q"_a, "k"_a, "key_ranges"_a, "bias"_a, "sinks"_a, "scale"_a, "softcap"_a, "v"_a, "out"_a,
+      "ablated"_a, "targets"_a, "target_mass"_a = absent, "spans"_a, "span_mass"_a = absent, "tokens"_a,
+      "match_mass"_a = absent, "entropy"_a = absent, "distance"_a = absent, "max_weight"_a = absent, "argmax"_a,
+      "normaliser"_a, "exclude_first"_a, "isa"_a, "threads"_a, kWithoutGil);
   module.def(
       "attention_pattern",
       [](Array q, Array k, Array key_ranges, Array bias, Array sinks, double scale, double softcap, Array normaliser,

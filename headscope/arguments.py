@@ -51,7 +51,7 @@ def booleans(name: str, value: Any) -> Tensor:
 
 def broadcast(name: str, tensor: Tensor, shape: tuple[int, ...], axes: str) -> Tensor:
     try:
-        return tensor.expand(shape)
+        return tensor if tensor.shape == shape else tensor.expand(shape)
     except RuntimeError:
         raise ValueError(f"{name} has shape {list(tensor.shape)}, which does not fit {axes} = {list(shape)}") from None
 
@@ -60,6 +60,8 @@ def own_scores(
     targets: Mapping[str, Any] | None, spans: Mapping[str, Any] | None, shape: tuple[int, int], device: torch.device
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The caller's targets as [B, T] and spans as [B, T, 2], in int32."""
+    if targets is None and spans is None:
+        return {}, {}
 
     def positions(name: str, value: Any) -> Tensor:
         tensor = integers(name, value).to(device).clamp(-1, MAX_LENGTH).int()

@@ -12,7 +12,7 @@ from headscope.arguments import whole_number
 from headscope.batches.reading import read_batches
 from headscope.batches.sequences import MicroBatch, micro_batches
 from headscope.concepts.states import Layers, check_layers
-from headscope.definitions import ScorePlan, unknown_score
+from headscope.definitions import unknown_score
 from headscope.head_values import HeadValues, UnknownScore
 from headscope.heads import Head
 from headscope.models.calls import Call
@@ -23,6 +23,7 @@ from headscope.models.tokens import Vocabulary
 from headscope.plottable import Plottable
 from headscope.progress import progress_bar
 from headscope.provenance import provenance
+from headscope.score_plan import ScorePlan
 
 if TYPE_CHECKING:
     import pandas

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from headscope.arguments import as_tensor, broadcast, integers, own_scores, positive_number, whole_number
-from headscope.definitions import ScorePlan, choose_scores
+from headscope.definitions import choose_scores
+from headscope.score_plan import ScorePlan, kept_when_short
 from headscope_kernels.attention import Logits, default_backend, load_backend
 from headscope_kernels.attention.masks import key_ranges, mask_as_bias
 from headscope_kernels.attention.problem import check_operands
@@ -72,15 +73,13 @@ def attention(
     own_targets, own_spans = own_scores(targets, spans, (batch, length), device)
     names = choose_scores(scores, [*own_targets, *own_spans], has_tokens=tokens is not None, cross=cross)
 
-    query_lengths = _lengths("lengths", lengths, batch, length, device)
-    key_lengths = _lengths("key_lengths", key_lengths, batch, keys, device) if cross else query_lengths
-    ranges = key_ranges(
-        length,
-        key_lengths,
-        causal=causal,
-        window=None if window is None else whole_number("window", window),
-        query_lengths=None if lengths is None else query_lengths,
-    )
+    form = (bool(causal), None if window is None else whole_number("window", window))
+    if lengths is None and key_lengths is None:
+        ranges, real, key_lengths = _unpadded_mask(device, length, batch, keys, *form)
+    else:
+        lengths = _lengths("lengths", lengths, batch, length, device)
+        key_lengths = _lengths("key_lengths", key_lengths, batch, keys, device) if cross else lengths
+        ranges, real = _mask(length, lengths, key_lengths, *form)
     logits = Logits(
         q,
         k,
@@ -94,7 +93,7 @@ def attention(
     )
     plan = ScorePlan(
         names,
-        ranges[..., 1] > 0,
+        real,
         key_lengths,
         tokens=tokens,
         targets=own_targets,
@@ -104,15 +103,30 @@ def attention(
     )
     request = dataclasses.replace(plan.request, argmax=True) if argmax else plan.request
     out, measured = attend(logits, v, request, None if ablate is None else _ablated(ablate, q))
-    rows = {}
-    if plan.names:
-        rows = dict(
-            zip(plan.names, plan.values(measured).where(plan.counts[:, :, None], torch.nan).unbind(), strict=True)
-        )
+    values = plan.values(measured).masked_fill_(plan.counts.unsqueeze(2).logical_not(), torch.nan)
+    rows = dict(zip(plan.names, values.unbind(), strict=True))
     if measured.argmax is not None:
         rows["argmax"] = measured.argmax
     assert out is not None
     return out, rows
+
+
+def _mask(
+    length: int, lengths: Tensor | None, key_lengths: Tensor, causal: bool, window: int | None
+) -> tuple[Tensor, Tensor]:
+    """The key ranges [B, T, 2], and the rows [B, T] that have a key."""
+    ranges = key_ranges(length, key_lengths, causal=causal, window=window, query_lengths=lengths)
+    return ranges, ranges[..., 1] > 0
+
+
+@kept_when_short
+def _unpadded_mask(
+    device: torch.device, length: int, batch: int, keys: int, causal: bool, window: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `_mask`, and the key lengths [B]. All sequences share the memory of one."""
+    key_lengths = torch.full((1,), keys, dtype=torch.int32, device=device)
+    ranges, real = _mask(length, None, key_lengths, causal, window)
+    return ranges.expand(batch, -1, -1), real.expand(batch, -1), key_lengths.expand(batch)
 
 
 def _lengths(name: str, given: Any, batch: int, most: int, device: torch.device) -> Tensor:

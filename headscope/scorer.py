@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from headscope.batches.sequences import MicroBatch
-from headscope.definitions import ScorePlan
 from headscope.models.calls import Call
 from headscope.models.forward import Runner
 from headscope.patterns import PatternCollector
+from headscope.score_plan import ScorePlan
 from headscope.tally import Places, Tally
 from headscope_kernels.attention import Request
 

@@ -36,7 +36,7 @@ def launches(capability, dtype, size, features, length):
     def ints(*shape):
         return torch.empty(shape, dtype=torch.int32)
 
-    q, k = (torch.empty(2, length, heads, size, dtype=dtype).transpose(1, 2) for heads in (8, 2))
+    q, k = (torch.empty(2, length, heads, size, dtype=dtype).transpose(1, 2) for heads in (9, 3))
     single = {"targets": ints(4, 2, length), "max_weight": True}
     nine = {**single, "tokens": ints(2, length), "entropy": True, "distance": True}
     chosen = (ints(2), ints(2, length), ints(2))
@@ -47,10 +47,10 @@ def launches(capability, dtype, size, features, length):
     if features == "extras":
         options = {
             "softcap": 30.0,
-            "sinks": torch.empty(8),
-            "bias": q.new_empty(1, 8, length, length).expand(2, -1, -1, -1),
+            "sinks": torch.empty(9),
+            "bias": q.new_empty(1, 9, length, length).expand(2, -1, -1, -1),
         }
-        ablated = torch.empty(2, 8, length, dtype=torch.bool)
+        ablated = torch.empty(2, 9, length, dtype=torch.bool)
     return gpu.plan(Logits(q, k, ints(2, length, 2), 0.1, **options), k, request, ablated, capability)[2]
 
 

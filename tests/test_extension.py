@@ -6,8 +6,11 @@ import threading
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import headscope
+from headscope_kernels.attention.copies import NO_COPY, find_copies, reference_copies
 from headscope_kernels.attention.cpu import INSTRUCTION_SETS
 from headscope_kernels.extension import C
 
@@ -97,3 +100,17 @@ def test_ctrl_c_ends_a_call_that_would_take_minutes():
     with pytest.raises(KeyboardInterrupt):
         headscope.attention(q, q, q[..., :1], scores=[])
     timer.join()
+
+
+@pytest.mark.parametrize("find", [find_copies, reference_copies])
+@given(st.lists(st.sampled_from([0, 1, 7, -1, 2**32, 2**63 - 1, -(2**63)]), min_size=1, max_size=40))
+def test_copies_of_ids_of_any_size(find, ids):
+    copies = find(torch.tensor([ids, ids]).T.contiguous().T)
+    earlier = [[j for j in range(i) if ids[j] == token] for i, token in enumerate(ids)]
+    assert copies.latest.tolist() == [[max(places, default=NO_COPY) for places in earlier]] * 2
+    assert copies.labels.tolist() == [[sorted(set(ids)).index(token) for token in ids]] * 2
+
+
+def test_bad_copies_arguments_raise():
+    with pytest.raises(ValueError, match="latest has shape"):
+        C.copies(np.zeros((2, 5), np.int64), ints(2, 4), ints(2, 5), -1, 1)

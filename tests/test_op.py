@@ -1,5 +1,6 @@
 """The op on cases whose answers are known, and on bad input."""
 
+import itertools
 import math
 
 import pytest
@@ -221,3 +222,18 @@ Q, K, V, TOKENS = operands(length=6)
 def test_bad_input_is_named(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         headscope.attention(**{"q": Q, "k": K, "v": V, "tokens": TOKENS, **change})
+
+
+def test_every_choice_of_scores_gives_the_same_rows():
+    """The kernels keep their own order of statistics, and short calls share what no token changes."""
+    q, tokens = torch.randn(2, 2, 9, 8, generator=torch.manual_seed(0)), torch.arange(18).view(2, 9) % 4
+    own = {"targets": {"third": 2}, "spans": {"start": (0, 3)}}
+    with torch.inference_mode():
+        expected = headscope.attention(q, q, q, tokens, **own)[1]
+    for names in itertools.permutations(headscope.SCORES, 2):
+        for extra in ({}, own):
+            rows = headscope.attention(q, q, q, tokens, scores=names, **extra)[1]
+            assert list(rows) == [*names, *(("third", "start") if extra else ())]
+            torch.testing.assert_close(rows, {name: expected[name] for name in rows}, equal_nan=True)
+            for values in rows.values():
+                values.zero_()  # the caller owns them

@@ -52,7 +52,7 @@ class FusedCall:
     def measure(self, request: Request) -> Measured:
         request = dataclasses.replace(request, max_weight=True) if self.v is None else request
         self.out, measured = load_backend(self.backend)(self.logits, self.v, request)
-        witness = measured.max_weight if self.out is None else self.out
+        witness = measured.part("max_weight") if self.out is None else self.out
         assert witness is not None
         self.checksum = witness.sum(dtype=torch.float32)
         return measured
@@ -110,8 +110,7 @@ class EagerCall:
             return F.pad(rows, (0, self.keys + 1 - rows.shape[3]), value=-torch.inf)
 
         measured = measure(logit_rows, self.shape, self.device, dataclasses.replace(request, max_weight=True))
-        assert measured.max_weight is not None
-        self.checksum = measured.max_weight.sum()
+        self.checksum = measured.table.sum()
         return measured
 
     def viewers(self, chosen: Tensor) -> Tensor:

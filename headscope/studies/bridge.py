@@ -129,7 +129,7 @@ def _projection(results: dict[str, Any]) -> Figure:
             axes.plot(curves["ranks"], lines[edit]["accuracy"], "-", label=f"{edit} the bridge", **style)
             style |= {"markerfacecolor": "white", "linestyle": "", "label": f"{edit} a random subspace"}
             axes.plot(results["summary"]["rank"], lines[f"random_{edit}"]["accuracy"], **style)
-        label(axes, "rank", "copying accuracy", f"{side.title()}s of the top {_words(kind)} heads", ylim=(-0.03, 1.03))
+        label(axes, "rank", "copying accuracy", f"{side.title()}s of {_words(kind)} heads", ylim=(-0.03, 1.03))
     legend_below(figure)
     return figure
 
@@ -147,14 +147,14 @@ def _matching(results: dict[str, Any]) -> Figure:
     matrix(grid[0], curves["diagonal"], "between", label="diagonal score", title=title)
     for axes, pair in zip(grid[1:], PAIRS, strict=True):
         title = f"Gaussian heads: {baselines['subspace_gaussian']:.2f}"
-        title += f"; random heads: {baselines['subspace_random_heads']:.2f}" * (pair == "between")
+        title += f"; random: {baselines['subspace_random_heads']:.2f}" * (pair == "between")
         matrix(axes, curves["subspace"][pair], pair, label="subspace score", title=title, vmax=1)
     return figure
 
 
 def _head_scores(results: dict[str, Any]) -> Figure:
     curves = results["curves"]
-    figure, grid = panels(f"Head scores, with the selected heads named: {results['model']}", 2)
+    figure, grid = panels(f"Head scores, written out for the selected heads: {results['model']}", 2)
     figure.set_size_inches(11, 5)
     for axes, (kind, values) in zip(grid, curves["head_scores"].items(), strict=True):
         plot_heads(values, label=f"{_words(kind)} score", mark=curves["heads"][kind], vmax=1, ax=axes)

@@ -8,6 +8,7 @@ Each backend is a module with one function,
 trusted here: `headscope.attention` is the checked entry point.
 """
 
+import functools
 import importlib.util
 from collections.abc import Callable
 
@@ -26,6 +27,7 @@ def default_backend(device: torch.device) -> str:
     return "cpu" if device.type == "cpu" else "reference"
 
 
+@functools.cache
 def load_backend(name: str) -> Callable[..., tuple[torch.Tensor | None, Measured]]:
     """The backend's `attend`. Triton is imported only here, and only if asked for."""
     if name not in BACKENDS:

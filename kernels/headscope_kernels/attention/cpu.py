@@ -33,20 +33,16 @@ def attend(
         "isa": os.environ.get("HEADSCOPE_ISA") or INSTRUCTION_SETS[0],
         "threads": torch.get_num_threads(),
     }
+    table = measured.table.numpy()
     C.attention_rows(
         **shared,
+        **{name: table[part] for name, part in measured.layout.items()},
         v=buffer(v),
         out=buffer(out),
         ablated=buffer(ablated),
         targets=buffer(request.targets),
-        target_mass=buffer(measured.target_mass),
         spans=buffer(request.spans),
-        span_mass=buffer(measured.span_mass),
         tokens=buffer(request.tokens),
-        match_mass=buffer(measured.match_mass),
-        entropy=buffer(measured.entropy),
-        distance=buffer(measured.distance),
-        max_weight=buffer(measured.max_weight),
         argmax=buffer(measured.argmax),
         exclude_first=request.exclude_first,
     )
@@ -61,4 +57,4 @@ def attend(
             query_pool=asked.query_pool,
             key_pool=asked.key_pool,
         )
-    return None if out is None else out.to(q.dtype), measured
+    return out.half() if out is not None and q.dtype is torch.float16 else out, measured

@@ -60,26 +60,26 @@ def _measure_rows(weights: Tensor, rows: slice, request: Request, measured: Meas
     j = torch.arange(weights.shape[3], device=weights.device)
     i = torch.arange(rows.start, rows.stop, device=weights.device)[:, None]
 
-    def store_mass(into: Tensor, chosen: Tensor) -> None:  # chosen: [B, C, S]
-        into[:, :, rows] = (weights * chosen[:, None]).sum(-1)
+    def mass(chosen: Tensor) -> Tensor:  # chosen: [B, C, S]
+        return (weights * chosen[:, None]).sum(-1)
 
-    if request.targets is not None and measured.target_mass is not None:
-        for targets, mass in zip(request.targets[:, :, None, rows], measured.target_mass, strict=True):
-            inside = targets.clamp(0, len(j) - 1).long()
-            mass[:, :, rows] = weights.take_along_dim(inside[..., None], -1)[..., 0] * (inside == targets)
-    if request.spans is not None and measured.span_mass is not None:
-        for spans, mass in zip(request.spans[:, :, rows], measured.span_mass, strict=True):
-            store_mass(mass, (spans[..., :1] <= j) & (j < spans[..., 1:]))
-    if request.tokens is not None and measured.match_mass is not None:
+    statistics = []  # in the table's order
+    for targets in () if request.targets is None else request.targets[:, :, None, rows]:
+        inside = targets.clamp(0, len(j) - 1).long()
+        statistics.append(weights.take_along_dim(inside[..., None], -1)[..., 0] * (inside == targets))
+    for spans in () if request.spans is None else request.spans[:, :, rows]:
+        statistics.append(mass((spans[..., :1] <= j) & (j < spans[..., 1:])))
+    if request.tokens is not None:
         copies = (request.tokens[:, rows, None] == request.tokens[:, None]) & (j < i)
-        store_mass(measured.match_mass[0], copies)
-        store_mass(measured.match_mass[1], F.pad(copies[..., :-1], (1, 0)))
-    if measured.entropy is not None:
-        measured.entropy[:, :, rows] = torch.special.entr(weights).sum(-1)
-    if measured.distance is not None:
-        measured.distance[:, :, rows] = (weights * (i - j).abs()).sum(-1)
-    if measured.max_weight is not None:
-        measured.max_weight[:, :, rows] = weights.amax(-1)
+        statistics += [mass(copies), mass(F.pad(copies[..., :-1], (1, 0)))]
+    if request.entropy:
+        statistics.append(torch.special.entr(weights).sum(-1))
+    if request.distance:
+        statistics.append((weights * (i - j).abs()).sum(-1))
+    if request.max_weight:
+        statistics.append(weights.amax(-1))
+    for into, values in zip(measured.table, statistics, strict=True):
+        into[:, :, rows] = values
     if measured.argmax is not None:
         largest, key = weights.max(-1)
         measured.argmax[:, :, rows] = key.masked_fill(largest == 0, -1)

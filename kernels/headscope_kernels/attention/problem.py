@@ -12,6 +12,8 @@ from torch import Tensor
 MAX_HEAD_SIZE = 256
 MAX_LENGTH = 2**24  # positions are exact in float32
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# "copies" is the mass on the keys j < i with the query's token, and "successors" that on the keys j + 1.
+STATISTICS = ("target", "span", "copies", "successors", "entropy", "distance", "max_weight")
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Request:
 
     targets: Tensor | None = None  # [N, B, T]: one key per row; out of the row's range it has weight 0
     spans: Tensor | None = None  # [N, B, T, 2]: first key and one past the last
-    tokens: Tensor | None = None  # [B, T], each 0 to MAX_LENGTH: asks for match_mass
+    tokens: Tensor | None = None  # [B, T], each 0 to MAX_LENGTH: asks for copies and successors
     entropy: bool = False
     distance: bool = False
     max_weight: bool = False
@@ -62,73 +64,78 @@ class Pattern:
 
 @dataclass(frozen=True)
 class Measured:
-    """Float32 statistics of each row; 0 (argmax: -1) in a row with no key."""
+    """What each row came to; 0 (argmax: -1) in a row with no key."""
 
-    target_mass: Tensor | None  # [N, B, H, T]
-    span_mass: Tensor | None  # [N, B, H, T]
-    match_mass: Tensor | None  # [2, B, H, T]: on the keys j < i with the query's token, and on the keys j + 1
-    entropy: Tensor | None  # [B, H, T], as are the next three
-    distance: Tensor | None
-    max_weight: Tensor | None
-    argmax: Tensor | None  # the first key of the largest weight
+    table: Tensor  # float32 [statistics, B, H, T]: those that were asked for, in the order of STATISTICS
+    layout: dict[str, slice | int]  # its parts, by the names that `allocate` gives them
+    argmax: Tensor | None  # [B, H, T]: the first key of the largest weight
     patterns: tuple[Pattern, ...]
+
+    def part(self, name: str) -> Tensor | None:
+        return self.table[self.layout[name]] if name in self.layout else None
 
 
 def allocate(request: Request, rows: torch.Size, keys: int, device: torch.device) -> Measured:
     """Room for the answers about rows [B, H, T]. Patterns start empty; the statistics start undefined."""
-
-    def statistic(wanted: bool, dtype: torch.dtype = torch.float32) -> Tensor | None:
-        return torch.empty(rows, dtype=dtype, device=device) if wanted else None
-
-    def stack(count: int) -> Tensor | None:
-        return torch.empty((count, *rows), dtype=torch.float32, device=device) if count else None
-
-    def pattern(asked: PatternRequest) -> Pattern:
-        lines = -(-asked.queries.shape[1] // asked.query_pool)
-        shape = (rows[0], len(asked.heads), lines, asked.top or (keys + 2 * asked.key_pool - 2) // asked.key_pool)
-        top_keys = torch.full(shape, -1, dtype=torch.int32, device=device) if asked.top else None
-        return Pattern(torch.zeros(shape, dtype=torch.float32, device=device), top_keys)
-
+    stacks = {
+        "target_mass": 0 if request.targets is None else request.targets.shape[0],
+        "span_mass": 0 if request.spans is None else request.spans.shape[0],
+        "match_mass": 0 if request.tokens is None else 2,
+    }
+    singles = {"entropy": request.entropy, "distance": request.distance, "max_weight": request.max_weight}
+    layout: dict[str, slice | int] = {}
+    size = 0
+    for name, count in (stacks | singles).items():
+        if count:
+            layout[name] = slice(size, size + count) if name in stacks else size
+            size += count
     return Measured(
-        target_mass=stack(0 if request.targets is None else request.targets.shape[0]),
-        span_mass=stack(0 if request.spans is None else request.spans.shape[0]),
-        match_mass=stack(0 if request.tokens is None else 2),
-        entropy=statistic(request.entropy),
-        distance=statistic(request.distance),
-        max_weight=statistic(request.max_weight),
-        argmax=statistic(request.argmax, torch.int32),
-        patterns=tuple(pattern(asked) for asked in request.patterns),
+        torch.empty(size, *rows, dtype=torch.float32, device=device),
+        layout,
+        torch.empty(rows, dtype=torch.int32, device=device) if request.argmax else None,
+        tuple(_empty_pattern(asked, rows[0], keys, device) for asked in request.patterns),
     )
+
+
+def _empty_pattern(asked: PatternRequest, batch: int, keys: int, device: torch.device) -> Pattern:
+    lines = -(-asked.queries.shape[1] // asked.query_pool)
+    shape = (batch, len(asked.heads), lines, asked.top or (keys + 2 * asked.key_pool - 2) // asked.key_pool)
+    top_keys = torch.full(shape, -1, dtype=torch.int32, device=device) if asked.top else None
+    return Pattern(torch.zeros(shape, dtype=torch.float32, device=device), top_keys)
 
 
 def allocate_output(q: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
     """[B, H, T, Dv], laid out as [B, T, H, Dv] so that a model joins the heads without a copy."""
-    batch, heads, length, _ = q.shape
-    return q.new_empty((batch, length, heads, v.shape[3]), dtype=dtype).transpose(1, 2)
+    (batch, heads, length, _), size = q.shape, v.shape[3]
+    strides = (length * heads * size, size, heads * size, 1)
+    return torch.empty_strided((batch, heads, length, size), strides, dtype=dtype, device=q.device)
 
 
 def check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        if tensor.dim() != 4 or not tensor.numel():
-            raise ValueError(
-                f"{name} must be [batch, heads, length, head size] and not empty, not {list(tensor.shape)}"
-            )
-        if tensor.shape[3] > MAX_HEAD_SIZE:
-            raise ValueError(f"{name} has head size {tensor.shape[3]}; the limit is {MAX_HEAD_SIZE}")
-        if tensor.shape[2] > MAX_LENGTH:
-            raise ValueError(f"{name} has length {tensor.shape[2]:,}; the limit is {MAX_LENGTH:,}")
+    queries, keys, values = _shape("q", q), _shape("k", k), _shape("v", v)
     if not (q.dtype == k.dtype == v.dtype and q.dtype in DTYPES):
         raise TypeError(
             f"q, k and v need one dtype of float32, float16 and bfloat16, not {q.dtype}, {k.dtype}, {v.dtype}"
         )
     if not q.device == k.device == v.device:
         raise ValueError(f"q, k and v must be on one device, not {q.device}, {k.device}, {v.device}")
-    if k.shape[:3] != v.shape[:3] or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]):
+    if keys[:3] != values[:3] or (queries[0], queries[3]) != (keys[0], keys[3]):
         raise ValueError(
             f"q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)} do not have the shapes "
             "[B, H, T, D], [B, G, S, D] and [B, G, S, Dv]"
         )
-    if q.shape[1] % k.shape[1]:
+    if queries[1] % keys[1]:
         raise ValueError(f"the {q.shape[1]} query heads are not a multiple of the {k.shape[1]} key-value heads")
+
+
+def _shape(name: str, tensor: Tensor) -> tuple[int, ...]:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    shape = tuple(tensor.shape)
+    if len(shape) != 4 or 0 in shape:
+        raise ValueError(f"{name} must be [batch, heads, length, head size] and not empty, not {list(shape)}")
+    if shape[3] > MAX_HEAD_SIZE:
+        raise ValueError(f"{name} has head size {shape[3]}; the limit is {MAX_HEAD_SIZE}")
+    if shape[2] > MAX_LENGTH:
+        raise ValueError(f"{name} has length {shape[2]:,}; the limit is {MAX_LENGTH:,}")
+    return shape

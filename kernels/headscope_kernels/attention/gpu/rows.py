@@ -121,7 +121,10 @@ def _span_sum(
     return total
 
 
-@triton.jit(do_not_specialize=["batch", "length", "target_count", "span_count"])
+@triton.jit(  # none of these may make another length compile it again
+    do_not_specialize=["batch", "length", "target_count", "span_count"],
+    do_not_specialize_on_alignment=["SpanMass", "MatchMass", "Entropy", "Distance", "MaxWeight"],
+)
 def rows_kernel(
     Q, K, Bias, KeyRanges, Normaliser, q_strides, k_strides, bias_strides, scale, softcap, to_log2, heads, group,
     length, V, Out, v_strides, out_strides, Sinks, Ablated, Targets, TargetMass, Spans, SpanMass, Tokens, MatchMass,

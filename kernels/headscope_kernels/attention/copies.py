@@ -1,0 +1,33 @@
+"""Where each token last stood before, by one sort of each sequence."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from headscope_kernels.extension import C, buffer
+
+NO_COPY = -(2**30)  # still negative after any position is added
+
+
+class Copies(NamedTuple):
+    latest: Tensor  # [B, T] int32: the latest j < i with the same token, or NO_COPY
+    labels: Tensor  # [B, T] int32: the tokens renumbered from 0, so that ids of any size fit `Request.tokens`
+
+
+def find_copies(tokens: Tensor) -> Copies:
+    """For int64 tokens [B, T]."""
+    if not tokens.is_cpu:
+        return reference_copies(tokens)
+    latest, labels = (torch.empty_like(tokens, dtype=torch.int32) for _ in range(2))
+    C.copies(buffer(tokens), buffer(latest), buffer(labels), NO_COPY, torch.get_num_threads())
+    return Copies(latest, labels)
+
+
+def reference_copies(tokens: Tensor) -> Copies:
+    ordered, order = tokens.sort(stable=True)
+    repeats = ordered[:, 1:] == ordered[:, :-1]
+    earlier = F.pad(order[:, :-1].where(repeats, NO_COPY), (1, 0), value=NO_COPY).int()
+    ranks = F.pad((~repeats).cumsum(1, dtype=torch.int32), (1, 0))
+    return Copies(earlier.scatter(1, order, earlier), ranks.scatter(1, order, ranks))
