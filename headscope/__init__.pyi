@@ -25,7 +25,6 @@ from .concepts.sweep import DecodabilityEffects as DecodabilityEffects
 from .concepts.sweep import decodability_sweep as decodability_sweep
 from .concepts.vectors import patch_task_vector as patch_task_vector
 from .concepts.vectors import task_vectors as task_vectors
-from .corpus import Windows as Windows
 from .corpus import read_texts as read_texts
 from .definitions import SCORES as SCORES
 from .dispersion import Dispersion as Dispersion
@@ -69,3 +68,4 @@ from .weights import shuffle_heads as shuffle_heads
 from .weights import singular_tokens as singular_tokens
 from .weights import subspace_baseline as subspace_baseline
 from .weights import subspace_scores as subspace_scores
+from .windows import Windows as Windows

@@ -30,10 +30,12 @@ class Check:
         if self.eager_because:
             return f"{self.model} is measured by its own eager attention, at distance 0, since {self.eager_because}"
         verdict = "agrees" if self.passed else "DISAGREES"
+        rounds = not self.passed and self.tolerance > _TOLERANCE["float32"]
+        hint = "; half precision may round this model's eager logits that far, so check it in float32" * rounds
         return (
             f"{self.model}: the {self.backend} backend {verdict} with eager attention: "
             f"distance {self.distance:.1e} in the worst head (limit {self.tolerance}), "
-            f"largest error in a weight {self.largest_weight_error:.1e}"
+            f"largest error in a weight {self.largest_weight_error:.1e}{hint}"
         )
 
 

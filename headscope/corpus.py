@@ -1,31 +1,40 @@
-"""Texts from .txt, .jsonl and .csv files, in constant memory, and cutting them to a model's context."""
+"""Texts from .txt, .jsonl and .csv files, in constant memory."""
 
 import csv
 import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
-
-from headscope.arguments import whole_number
-from headscope.models.loading import ModelLike
-from headscope.models.survey import anatomy_of
-from headscope.models.tokens import Vocabulary
+from typing import TextIO
 
 _PIECE_CHARACTERS = 2**20
 _MAX_FIELD_CHARACTERS = 2**28
 _TITLE_LINES = 20  # a table's header may stand this far down
-_DEFAULT_WINDOW = 2048  # for a model that states no context length
+_DELIMITERS = ",;\t|"
 
 
-def read_texts(path: str | os.PathLike[str], column: str | None = None) -> Iterator[str]:
+def read_texts(path: str | os.PathLike[str], column: str | None = None) -> Iterable[str]:
     """The texts of a UTF-8 file: one per line of .jsonl, one per row of .csv or .tsv, and any other file as one text.
 
     `column` names the field or column that holds the text, by default "text". An empty one gives an empty text.
     A plain file loses its leading and trailing blank lines, and past a million characters it comes in pieces.
+    The file is read anew each time that the result is iterated.
     """
-    path = Path(path)
+    return _Texts(Path(path), column)
+
+
+@dataclass(frozen=True)
+class _Texts:
+    path: Path
+    column: str | None
+
+    def __iter__(self) -> Iterator[str]:
+        return _read(self.path, self.column)
+
+
+def _read(path: Path, column: str | None) -> Iterator[str]:
     kind = path.suffix.lower()
     if kind in (".json", ".gz", ".zip", ".parquet", ".xlsx", ".xls", ".docx", ".pdf", ".rtf"):
         raise ValueError(f"cannot read {path}: save it as .txt, .jsonl or .csv")
@@ -83,73 +92,56 @@ def _table(lines: Iterator[str], path: Path, column: str) -> Iterator[str]:
     skipped, header, index, delimiter = _find_header(lines, path, column)
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_FIELD_CHARACTERS))
     rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=header[-1].startswith(" "))
-    start = skipped + 1
+    start, widths = skipped + 1, set[int]()
     try:
         for row in rows:
             filled = [cell.strip().removeprefix("\ufeff") for cell in row]
             if any(filled) and filled != [name.strip() for name in header]:  # joined files repeat their header
-                if len(row) <= index or any(filled[len(header) :]):
-                    raise csv.Error(
-                        f"{len(row)} fields under {len(header)} columns; quote text that holds {delimiter!r}"
+                if len(header) == 1 and not widths and len(_naming(row[0], column)[0]) > 1:
+                    raise ValueError(f"{path}: lines {skipped} and {start} both name {column!r}; keep only the header")
+                widths.add(max(len(row), len(header)))
+                shifted = len(widths) > 1 and index < len(header) - 1  # into a last column that is often empty
+                if len(row) <= index or any(filled[len(header) :]) or shifted:
+                    count = len(row) if len(row) != len(header) else f"an earlier row has {max(widths)}"
+                    raise ValueError(
+                        f"{path}, line {start}: {count} fields under {len(header)} columns; "
+                        f"quote text that holds {delimiter!r}"
                     )
+                if delimiter == "\t" and any("\t" in cell.partition("\n")[2] for cell in row):
+                    raise csv.Error("a quote runs on into other rows")
                 yield row[index]
             start = skipped + rows.line_num + 1
     except csv.Error as error:
-        raise ValueError(f"{path}, line {start}: {error}") from None
+        reason = "text follows a closing quote" if "expected after" in str(error) else error
+        raise ValueError(
+            f"{path}, line {start}: {reason}. A field that begins with a quote must end with one, and have the quotes "
+            "inside it doubled; or save the texts as .jsonl"
+        ) from None
+
+
+def _naming(line: str, column: str) -> tuple[list[str], list[int], str]:
+    """The line's cells, those that name the column, and the delimiter under which some do."""
+    for delimiter in _DELIMITERS:
+        cells = next(csv.reader([line[:10_000].partition("\n")[0]], delimiter=delimiter), [])
+        names = [name.strip().strip('"') for name in cells]
+        matches = [i for i, name in enumerate(names) if name == column]
+        if matches := matches or [i for i, name in enumerate(names) if name.casefold() == column.casefold()]:
+            return cells, matches, delimiter
+    return [], [], ""
 
 
 def _find_header(lines: Iterator[str], path: Path, column: str) -> tuple[int, list[str], int, str]:
     """The header is the first line that names the column: its number, its cells, the column's index, the delimiter."""
-    first = ""
+    above: list[str] = []
     for number, line in enumerate(itertools.islice(lines, _TITLE_LINES), 1):
-        first = first or line.strip()
-        for delimiter in ",;\t|":
-            header = next(csv.reader([line[:10_000]], delimiter=delimiter), [])
-            names = [name.strip().strip('"') for name in header]
-            matches = [i for i, name in enumerate(names) if name == column]
-            matches = matches or [i for i, name in enumerate(names) if name.casefold() == column.casefold()]
-            if len(matches) > 1:
-                raise ValueError(f"{path}, line {number}: {len(matches)} columns are named {column!r}")
-            if matches:  # with one column, no character separates fields
-                return number, header, matches[0], delimiter if len(header) > 1 else "\x1f"
-    raise ValueError(
-        f"{path} has no column {column!r}; it begins {first[:100]!r}. Name the one with the text as column"
-    )
-
-
-class Windows:
-    """Texts as a stream of batches, with each text cut into windows of at most `size` tokens. No token is dropped.
-
-    `size` is by default the model's context length. Each window gets the tokenizer's special tokens.
-    """
-
-    def __init__(self, model: ModelLike, texts: str | Iterable[str], size: int | None = None, *, tokenizer: Any = None):
-        anatomy = anatomy_of(model)
-        self._tokenizer = Vocabulary(anatomy, tokenizer).tokenizer
-        self._texts = [texts] if isinstance(texts, str) else texts
-        smallest = self._tokenizer.num_special_tokens_to_add() + 1
-        self.size = whole_number("size", (anatomy.context or _DEFAULT_WINDOW) if size is None else size, smallest)
-        self.texts = self.empty = self.split = self.windows = 0  # counted while they are read
-
-    def __iter__(self) -> Iterator[dict[str, list[list[int]]]]:
-        self.texts = self.empty = self.split = self.windows = 0
-        for text in self._texts:
-            self.texts += 1
-            if not text.strip():
-                self.empty += 1
-                continue
-            encoded = self._tokenizer(text, return_special_tokens_mask=True, verbose=False)
-            ids, added = encoded["input_ids"], [*encoded["special_tokens_mask"], 0]
-            first, stop = added.index(0), len(ids) - [*added[-2::-1], 0].index(0)
-            step = self.size - (len(ids) - (stop - first))
-            windows = [ids[:first] + ids[i : min(i + step, stop)] + ids[stop:] for i in range(first, stop, step)]
-            self.split += len(windows) > 1
-            self.windows += len(windows)
-            yield {"input_ids": windows, "attention_mask": [[1] * len(window) for window in windows]}
-
-    def summary(self) -> str:
-        """What became of the texts."""
-        notes = [f"read {self.texts:,} text{'s' * (self.texts != 1)}"]
-        if self.split:
-            notes += [f"split {self.split:,} into windows of at most {self.size:,} tokens, for {self.windows:,} in all"]
-        return "; ".join(notes + [f"skipped {self.empty:,} empty"] * bool(self.empty))
+        header, matches, delimiter = _naming(line, column)
+        if len(matches) > 1:
+            raise ValueError(f"{path}, line {number}: {len(matches)} columns are named {column!r}")
+        if matches:
+            titles = (next(csv.reader([title], delimiter=delimiter), []) for title in above)
+            if len(header) > 1 and any(sum(map(bool, title)) >= len(header) for title in titles):
+                break  # a full row stands above, so this is a row of data
+            return number, header, matches[0], delimiter if len(header) > 1 else "\x1f"  # nothing splits one column
+        above += [line.strip()[:10_000]] * bool(line.strip())
+    first = above[0][:100] if above else ""
+    raise ValueError(f"{path} has no column {column!r}; it begins {first!r}. Name the one with the text as column")

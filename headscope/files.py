@@ -1,6 +1,7 @@
 """Writing files whole or not at all."""
 
 import os
+import stat
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -25,7 +26,10 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(path).resolve()
     temporary = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
     try:
+        temporary.touch(0o600 if target.exists() else 0o666)
+        mode = (target if target.exists() else temporary).stat().st_mode
         yield temporary
+        temporary.chmod(mode | stat.S_IWUSR)  # safetensors writes a new file, which only its owner can read
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
         temporary.replace(target)

@@ -13,7 +13,7 @@ from headscope.patterns import PatternMaps
 from headscope.tally import Places, Tally
 
 # Results that differ in one of these describe different things.
-_SETTINGS = ("model", "revision", "dtype", "stack", "layers", "rows", "exclude_first", "ablation")
+_SETTINGS = ("model", "revision", "dtype", "stack", "layers", "rows", "exclude_first", "ablation", "edits")
 _SIZES = ("batch_rows", "sequences", "tokens")
 
 
@@ -91,9 +91,9 @@ class HeadScores(HeadValues):
             raise TypeError(f"HeadScores merge only with HeadScores, not {type(other).__name__}")
         mine, theirs = ({"scores": list(s), "shape": list(s._tally.measured.shape), **s.info} for s in (self, other))
         for setting in ("scores", "shape", *_SETTINGS):
-            if mine[setting] != theirs[setting]:
+            if mine.get(setting) != theirs.get(setting):
                 raise ValueError(
-                    f"cannot merge results that differ in {setting}: {mine[setting]} and {theirs[setting]}"
+                    f"cannot merge results that differ in {setting}: {mine.get(setting)} and {theirs.get(setting)}"
                 )
         info = self.info | {size: self.info[size] + other.info[size] for size in _SIZES}
         info["backend"] = "+".join(sorted({*self.backend.split("+"), *other.backend.split("+")}))
@@ -120,6 +120,7 @@ class HeadScores(HeadValues):
             "all rows" * (info["rows"] == "all"),
             "first key excluded" * info["exclude_first"],
             f"ablated: {info['ablation']}" if info["ablation"] else "",
+            f"under {info['edits']}" if info.get("edits") else "",
             f"no attention in layers {self.layers_without_attention}" if self.layers_without_attention else "",
         ]
         return "; ".join(filter(None, facts))

@@ -47,6 +47,8 @@ def save(scores: HeadScores, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str]) -> HeadScores:
     """Reads what `HeadScores.save` wrote."""
     name = os.fspath(path)
+    if os.path.isdir(name):
+        raise IsADirectoryError(f"{name} is a folder; name one file, or read a folder of steps with ScoreHistory")
     try:
         with safetensors.safe_open(name, "pt") as file:
             metadata = file.metadata() or {}

@@ -8,7 +8,7 @@ import torch
 import headscope
 from eager import assert_scores, eager_scores, padded, snapshot
 from headscope.models.families import family_of
-from tiny import DECODERS, ENCODERS, HEADS, LAYERS, random_ids, tiny_model
+from tiny import DECODERS, ENCODERS, HEADS, LAYERS, build, random_ids, tiny_model
 
 IDS = random_ids(3, 10)
 
@@ -143,3 +143,37 @@ def test_bad_ablations(heads, options, message):
         headscope.score_heads(model, IDS, ablate=headscope.Ablation(heads, **options))
     with pytest.raises((ValueError, TypeError), match=message), headscope.ablate(model, heads, **options):
         model(IDS)
+
+
+@torch.no_grad()
+def test_edits_reach_a_model_that_was_compiled_before():
+    model = tiny_model("gpt2")
+    compiled = torch.compile(model, backend="eager")
+    compiled(IDS)
+    with headscope.ablate(compiled, [(0, 4)]):
+        torch.testing.assert_close(compiled(IDS).logits, without_heads(model, [(0, 4)])(IDS).logits)
+    with headscope.patch_task_vector(compiled, torch.ones(model.config.n_embd), 0):
+        torch.testing.assert_close(compiled(IDS).logits, model(IDS).logits)
+
+
+def test_an_ablation_that_would_do_nothing_is_refused():
+    model = tiny_model("llama")
+    with pytest.raises(ValueError, match="nothing was ablated"), headscope.ablate(model, [(0, 0)], positions=50):
+        model(IDS)
+    bypassing = build("bloom", {"slow_but_exact": True, "pretraining_tp": 2})
+    with pytest.raises(ValueError, match="bypasses its output projection"), headscope.ablate(bypassing, [(0, 0)]):
+        bypassing(IDS)
+
+
+def test_results_record_the_edits_in_force():
+    model = tiny_model("llama")
+    clean = headscope.score_heads(model, IDS)
+    for edit in (headscope.ablate(model, ["0.1"]), headscope.shuffle_heads(model, ["0.1", "1.1"], "OV")):
+        with edit, pytest.raises(ValueError, match="differ in edits"):
+            clean + headscope.score_heads(model, IDS)
+    first, second = (headscope.score_heads(model, IDS, ablate=headscope.Ablation(["0.1"], positions=n)) for n in (0, 1))
+    with pytest.raises(ValueError, match="differ in ablation"):
+        first + second
+    assert headscope.score_heads(model, IDS).info["edits"] is None
+    with torch.autocast("cpu"):
+        assert headscope.score_heads(model, IDS).info["dtype"] == "bfloat16"

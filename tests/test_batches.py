@@ -108,3 +108,16 @@ def test_padding_with_eos_needs_a_mask(gpt2):
 def test_bad_batches(model, batch, message):
     with pytest.raises((ValueError, TypeError), match=message):
         headscope.score_heads(model, batch)
+
+
+@pytest.mark.parametrize("batch", [TensorDataset(IDS, IDS * 0 + 1), TensorDataset(IDS, IDS), (IDS[0], IDS[0] * 0 + 1)])
+def test_a_mask_or_labels_beside_ids_are_not_scored_as_text(model, batch):
+    with pytest.raises(TypeError, match="attention_mask"):
+        headscope.score_heads(model, batch)
+
+
+def test_token_types_are_checked_and_cost_no_fused_pass():
+    batch = {"input_ids": IDS, "token_type_ids": IDS * 0 + 2}
+    assert headscope.score_heads(tiny_model("llama"), batch).backend == "cpu"
+    with pytest.raises(ValueError, match="token_type_ids of row 0 must be 0 to 1"):
+        headscope.score_heads(tiny_model("bert"), batch)

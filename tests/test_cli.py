@@ -63,6 +63,7 @@ def test_check_and_ablate(folder, capsys):
         (["--out", "nowhere/s.safetensors"], "does not exist"),
         (["--device", "abacus"], "cannot use the device"),
         (["--column", "text"], "needs --text"),
+        (["--window", "8"], "needs --text"),
     ],
 )
 def test_faults_take_one_line(folder, tmp_path, monkeypatch, capsys, words, message):
@@ -82,6 +83,11 @@ def test_loading_refuses_pickles_remote_code_and_missing_weights(tmp_path):
     kept = {name: x.clone() for name, x in model.state_dict().items() if "h.1.attn" not in name}
     safetensors.torch.save_file(kept, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match="lacks 4 weights"):
+        headscope.load_model(tmp_path)
+    safetensors.torch.save_file(
+        {name: x[:5].clone() for name, x in model.state_dict().items()}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(ValueError, match="but its config says"):
         headscope.load_model(tmp_path)
     (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-5])
     with pytest.raises(ValueError, match="safetensors"):

@@ -192,3 +192,14 @@ def test_the_sweep_finds_the_one_head_that_carries_the_task():
     assert found.plot("a", ax=Figure().subplots()).images[0].get_array()[0, 2] == found.per_label["a"][0, 2]
     with pytest.raises(ValueError, match="layers 0 to 0"):
         headscope.decodability_sweep(model, ids, labels, 0, heads=[(1, 0)], neighbours=3)
+
+
+def test_other_tokens_of_a_prompt_do_not_vote_for_it():
+    model, ids, labels = tiny_model("llama"), random_ids(24, 4), ["a", "b"] * 12
+    once, twice = (headscope.layer_decodability(model, ids, labels, at=at, neighbours=1) for at in (-1, [-1, -1]))
+    assert torch.equal(once.overall, twice.overall)
+    assert once.overall.min() < 1
+    uneven = torch.zeros_like(ids, dtype=torch.bool)
+    uneven[:12, 2:] = True
+    with pytest.raises(ValueError, match="unevenly"):
+        headscope.layer_decodability(model, ids, labels, at=uneven, neighbours=1)

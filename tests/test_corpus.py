@@ -10,6 +10,7 @@ import transformers
 
 import headscope
 from eager import assert_scores
+from letters import letter_tokenizer
 from tiny import build, random_ids, tiny_model
 
 TEXTS = ["The cat, it sat.", "Café; society", 'two\nlines "quoted"']
@@ -58,6 +59,11 @@ def test_a_single_column_needs_no_quotes(tmp_path):
         ("a.csv", "text,text\n1,x\n", "2 columns"),
         ("a.csv", "id,text\n1,fine\n2,bare, comma\n", "line 3: 3 fields under 2 columns"),
         ("a.csv", 'id,text\n1,"never closed\n2,x\n', "line 2: unexpected end"),
+        ("a.csv", "type,body\nimage,a cat\ntext,hello\nimage,a dog\n", "no column 'text'"),
+        ("a.csv", "Text\nid,text\n1,hello\n", "lines 1 and 2 both name"),
+        ("a.csv", "id,text,note\n1,fine,\n2,Hello, world,\n", "line 3: 4 fields under 3 columns"),
+        ("a.tsv", 'id\ttext\n1\t"Hello\n2\tand\n3\tbye"\n', "line 2: a quote runs on"),
+        ("a.tsv", 'id\ttext\n1\t"Hello," she said.\n', "line 2: text follows a closing quote"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: JSONL needs"),
         ("a.jsonl", '{"body": "a"}\n', "line 1: no field 'text'"),
         ("a.jsonl", '{"text": 7}\n', "line 1: expected text"),
@@ -87,6 +93,18 @@ def test_windows_keep_every_token(name):
     assert "bert" not in name or {(row[0], row[-1]) for row in rows} == {(101, 102)}
     assert headscope.score_heads(model, windows).info["sequences"] == 5
     assert windows.summary() == "read 3 texts; split 1 into windows of at most 16 tokens, for 5 in all; skipped 1 empty"
+    assert windows.locate(4, 1) == (2, 1)
+    assert tokenizer(text)["input_ids"][windows.locate(2, 5)[1]] == rows[2][5]
+
+
+def test_a_file_is_read_whole_each_time_and_a_used_iterator_is_refused(tmp_path):
+    (tmp_path / "a.jsonl").write_text(LINES)
+    model, texts = tiny_model("llama"), headscope.read_texts(tmp_path / "a.jsonl")
+    again, once = (headscope.Windows(model, each, tokenizer=letter_tokenizer()) for each in (texts, iter(texts)))
+    next(iter(again)), next(iter(once))
+    assert len(list(again)) == len(TEXTS)
+    with pytest.raises(ValueError, match="read already"):
+        list(once)
 
 
 def test_a_stream_is_scored_as_it_is_read():

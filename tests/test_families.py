@@ -198,3 +198,9 @@ def test_check_notices_a_wrong_fused_pass(monkeypatch):
     assert "eager" in str(headscope.check(tiny_model("bloom")))
     monkeypatch.setattr(transformers.models.mistral.modeling_mistral, "repeat_kv", lambda x, n: x.repeat(1, n, 1, 1))
     assert not headscope.check(model).passed
+
+
+def test_a_mask_of_minus_ten_thousand_is_causal():
+    models = build("openai-gpt", {"n_positions": 64}), tiny_model("gpt2")
+    old, new = (headscope.score_heads(model, SEQUENCES, spans={"late": (8, 12)}) for model in models)
+    assert old.counts == new.counts

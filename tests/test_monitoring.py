@@ -144,3 +144,33 @@ def test_each_revision_is_loaded_and_its_step_read_from_its_name(monkeypatch):
     found = headscope.score_checkpoints("some/model-160m", revisions=models)
     assert found.steps == [64, 512]
     assert torch.equal(found["induction"][0], headscope.score_heads(models["step64"])["induction"])
+
+
+def test_resuming_into_the_history_of_another_run_is_refused(trained, tmp_path):
+    other = headscope.ScoreHistory(tmp_path / "scores")
+    for step in (0, 2):
+        headscope.log_head_scores(tiny_model("gpt2", seed=1), step, other)
+    with pytest.raises(ValueError, match="head scores of another run"):
+        trainer(tmp_path, headscope.HeadScoreCallback(2, folder=other.folder)).train(trained[1] / "checkpoint-2")
+    assert headscope.ScoreHistory(other.folder).to_frame().equals(other.to_frame())
+
+
+def test_a_loaders_own_generator_is_left_as_it_was():
+    generator = torch.Generator().manual_seed(0)
+    before = generator.get_state()
+    headscope.log_head_scores(tiny_model("gpt2"), 0, batch=DataLoader(Noisy(), 4, shuffle=True, generator=generator))
+    assert torch.equal(generator.get_state(), before)
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [("checkpoint-500/hf", 500), ("a/step=7", 7), ("step_10_000", None), ("iter2_step500", None), ("step1k", None)],
+)
+def test_a_step_is_read_from_a_name_only_if_it_is_plain(name, step, monkeypatch):
+    monkeypatch.setattr("headscope.monitoring.checkpoints.load_config", lambda *_: None)
+    monkeypatch.setattr("headscope.monitoring.checkpoints.load_model", lambda *_, **__: tiny_model("gpt2"))
+    if step is None:
+        with pytest.raises(ValueError, match="cannot tell the step"):
+            headscope.score_checkpoints([name])
+    else:
+        assert headscope.score_checkpoints([name]).steps == [step]

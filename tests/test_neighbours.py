@@ -46,3 +46,18 @@ def test_identical_states_score_chance_for_every_label():
 def test_refusals(states, labels, message):
     with pytest.raises((ValueError, TypeError), match=message):
         knn_decodability(states, labels)
+
+
+def test_a_vote_that_separate_clusters_would_lose_is_refused():
+    labels = torch.arange(15) // 5
+    states = torch.randn(15, 3, generator=torch.manual_seed(0)) + 100 * torch.eye(3)[labels]
+    with pytest.raises(ValueError, match="neighbours=7 or fewer"):
+        knn_decodability(states, labels)
+    assert knn_decodability(states, labels, neighbours=7).overall == 1
+
+
+def test_points_of_one_group_do_not_vote_for_each_other():
+    groups = torch.arange(400) // 4
+    states, labels = torch.randn(100, 8, generator=torch.manual_seed(0))[groups], groups % 2
+    assert knn_decodability(states, labels, neighbours=3).overall == 1
+    assert knn_decodability(states, labels, neighbours=3, groups=groups).overall == pytest.approx(0.5, abs=0.12)

@@ -262,3 +262,16 @@ def test_bad_arguments_name_the_way_out(model, scores, ax):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_an_svd_and_an_evaluation_plot_themselves(ax):
+    [line] = headscope.batched_svd(torch.diag(torch.tensor([3.0, 2.0]))).plot(ax=ax).lines
+    assert line.get_ydata().tolist() == [3, 2]
+    task = headscope.tasks.Task("pair", [headscope.tasks.Example((3, 4), (5,), ((6,),))], "choice")
+    found = headscope.tasks.evaluate(tiny_model("gpt2"), task)
+    assert [bar.get_width() for bar in found.plot(ax=Figure().subplots()).patches] == [
+        found.accuracy,
+        found.probability,
+    ]
+    stacked = headscope.knn_decodability(torch.randn(2, 2, 8, 3), [0, 1] * 4, neighbours=1)
+    assert "overall" in stacked._repr_html_()

@@ -125,3 +125,15 @@ def test_other_files_are_refused(scores, tmp_path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):
             headscope.load(path)
+
+
+def test_a_saved_file_has_the_usual_permissions_and_keeps_its_own(tmp_path):
+    scores, path = headscope.score_heads(tiny_model("gpt2"), SEQUENCES), tmp_path / "scores.safetensors"
+    (tmp_path / "plain").touch()
+    scores.save(path)
+    assert path.stat().st_mode == (tmp_path / "plain").stat().st_mode
+    path.chmod(0o640)
+    scores.save(path)
+    assert path.stat().st_mode & 0o777 == 0o640
+    with pytest.raises(IsADirectoryError, match="is a folder"):
+        headscope.load(tmp_path)

@@ -96,7 +96,7 @@ def test_the_command_resumes_after_a_kill_with_the_same_results(tmp_path):
     killed, whole = tmp_path / "killed", tmp_path / "whole"
     child = subprocess.run([sys.executable, "-c", KILLED_AT_STEP_7, str(torch.get_num_threads()), *command, killed])
     assert child.returncode == -signal.SIGKILL
-    assert (killed / "checkpoints/two-layers.safetensors").exists()
+    assert (killed / "checkpoints/two-layers.training.safetensors").exists()
     assert not (killed / "results.json").exists()
     assert main([*command, str(killed)]) == main([*command, str(whole)]) == 0
     assert json.loads((killed / "results.json").read_text()) == json.loads((whole / "results.json").read_text())

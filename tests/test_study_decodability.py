@@ -1,6 +1,7 @@
 """`decodability`: GPT-2 tells part-of-speech tasks apart once it has seen them, and LoRA changes only its layers."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import headscope
 from headscope import tasks
 from headscope.studies import run_decodability
+from headscope.studies.decodability import Settings, make_family
 from headscope.studies.lora import LoraSettings, answer_loss, with_adapters
 from letters import letter_tokenizer
 from tiny import tiny_model
@@ -61,3 +63,16 @@ def test_too_few_sentences_are_refused_before_any_work(tmp_path):
     with pytest.raises(ValueError, match="only 0 sentences"):
         run_decodability(tmp_path / "out", model=tiny_model("llama"), tokenizer=letter_tokenizer(), conllu_file=path)
     assert not list((tmp_path / "out").glob("checkpoints/*"))
+
+
+def test_no_sentence_of_a_file_serves_both_tuning_and_testing(tmp_path):
+    path = tmp_path / "a.conllu"
+    rest = "\t_" * 6
+    path.write_text("".join(f"1\tcat{n}x\t_\tNOUN{rest}\n2\truns\t_\tVERB{rest}\n\n" for n in range(12)))
+    run = SimpleNamespace(tokenizer=letter_tokenizer())
+    family = make_family("pos", Settings(parts=("noun", "verb"), conllu_file=path, tune=("pos",)), run)
+    tested, tuned = (
+        {example.answer for example in make("noun", 60, shots=0).examples}
+        for make in (family.make, family.make_for_tuning)
+    )
+    assert (len(tested), len(tuned), len(tested | tuned)) == (6, 6, 12)

@@ -185,3 +185,25 @@ def test_help_lists_the_studies_without_importing_torch():
 def test_interval_against_the_t_table():
     mean, margin = mean_and_margin([1, 2, 3])
     assert (mean, margin) == pytest.approx((2, 4.303 / 3**0.5), abs=1e-3)
+
+
+def test_a_failed_overwrite_keeps_the_earlier_results_and_can_be_resumed(study, tmp_path):
+    first = run_study("toy", tmp_path)
+    (tmp_path / "checkpoints/mine.safetensors").write_text("mine")
+    study.stop_at = "second"
+    with pytest.raises(KeyboardInterrupt):
+        run_study("toy", tmp_path, seed=1, overwrite=True)
+    assert run_study("toy", tmp_path) == first
+    study.stop_at, study.ran = None, []
+    assert run_study("toy", tmp_path, seed=1, overwrite=True) == run_study("toy", tmp_path, seed=1)
+    assert study.ran == ["second"]
+    names = {str(path.relative_to(tmp_path)) for path in contents(tmp_path)}
+    kept = {f"checkpoints/{name}" for name in ("first.stage.json", "second.stage.json", "mine.safetensors")}
+    assert names == {"results.json", "run.json", "a.png", *kept}
+
+
+def test_a_run_that_failed_at_once_leaves_no_claim_on_the_folder(study, tmp_path):
+    study.stop_at = "first"
+    with pytest.raises(KeyboardInterrupt):
+        run_study("toy", tmp_path)
+    assert not list(tmp_path.glob("[!.]*"))

@@ -51,8 +51,8 @@ def test_evaluating_does_not_change_training(tmp_path):
 
 
 def test_a_damaged_checkpoint_is_named(tmp_path):
-    (tmp_path / "toy.safetensors").write_bytes(b"cut short")
-    with pytest.raises(ValueError, match=r"toy\.safetensors is damaged"):
+    (tmp_path / "toy.training.safetensors").write_bytes(b"cut short")
+    with pytest.raises(ValueError, match=r"toy\.training\.safetensors is damaged"):
         fit(tmp_path)
 
 

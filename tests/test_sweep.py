@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import headscope
 from eager import padded, snapshot
-from tiny import DECODERS, HEADS, LAYERS, VOCAB, random_ids, tiny_model
+from tiny import DECODERS, HEADS, LAYERS, VOCAB, build, random_ids, tiny_model
 
 SEQUENCES = [random_ids(length, seed=length) for length in (12, 7, 9)]
 CORRUPTED = [random_ids(length, seed=1) for length in (12, 7, 9)]
@@ -204,3 +204,38 @@ def test_the_copying_score_by_its_definition():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call(tiny_model("llama"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"at": [0] * 8 + [1] * 4}, "looks like a mask"),
+        ({"at": torch.tensor([5, 3, 4])}, "For one column in each row"),
+        ({"batch": {"input_ids": random_ids(3, 12), "labels": random_ids(3, 11)}}, "shape of the ids"),
+        ({"batch": {"input_ids": random_ids(3, 12), "labels": RIGHT}}, "shape of the ids"),
+    ],
+)
+def test_positions_and_labels_that_could_be_misread_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        headscope.evaluate(tiny_model("llama"), **{"batch": SEQUENCES} | options)
+
+
+def test_models_whose_logits_cannot_be_replayed_are_refused():
+    looped = tiny_model("llama")
+    once = looped.model.forward
+    looped.model.forward = lambda **inputs: once(**inputs | {"input_ids": None, "inputs_embeds": once(**inputs)[0]})
+    with pytest.raises(ValueError, match="cannot replay"):
+        headscope.ablation_sweep(looped, SEQUENCES)
+    options = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 32, "num_kv_shared_layers": 0}
+    options |= {"vocab_size_per_layer_input": VOCAB, "activation_sparsity_pattern": [0.0] * LAYERS}
+    with pytest.raises(ValueError, match="cannot replay"):  # it has four residual streams
+        headscope.ablation_sweep(build("gemma3n_text", options), SEQUENCES)
+
+
+def test_the_sweep_survives_a_late_fall_back_to_eager_attention():
+    model = tiny_model("llama")
+    expected = headscope.ablation_sweep(model, SEQUENCES, heads=["1.1", "2.2"])["effect"]
+    attention = model.model.layers[2].self_attn
+    attention.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"tilt": 2}), with_kwargs=True)
+    found = headscope.ablation_sweep(model, SEQUENCES, heads=["1.1", "2.2"])["effect"]
+    torch.testing.assert_close(found, expected, equal_nan=True)

@@ -57,8 +57,8 @@ def tokens_run(model, work):
 def test_a_shared_prefix_is_computed_once():
     model, prefix = tiny_model("llama"), random_ids(100).tolist()
     task = Task("shared", [Example([*prefix, query], [5, 6], [[7, 8]]) for query in range(20, 30)], "choice")
-    assert tokens_run(model, lambda: tasks.evaluate(model, task)) == 100 + 10 * 3
     check_choice(model, tasks.evaluate(model, task), task)
+    assert tokens_run(model, lambda: tasks.evaluate(model, task)) == 100 + 10 * 3
 
 
 def test_trees_too_large_for_one_row_are_split():
@@ -138,6 +138,7 @@ def test_worked_problems_are_judged_by_their_final_number():
     script = tokenizer(" so\n#### 1,200.0\nmore")["input_ids"]
     problems = [{"question": name, "answer": f"#### {number}"} for name, number in (("a", 1200), ("b", 120))]
     task = tasks.gsm8k(tokenizer, 2, problems=problems, shots=0)
+    assert tasks.evaluate(model, task, max_new_tokens=1).accuracy == 0
     steps = iter([0, *script])  # the first pass is that of the shared prefix
     with model.lm_head.register_forward_hook(lambda _, args, out: out * 0 + torch.eye(VOCAB)[next(steps)]):
         found = tasks.evaluate(model, task, max_new_tokens=40)
@@ -169,3 +170,24 @@ def test_what_cannot_be_evaluated_is_refused():
         tasks.evaluate(tiny_model("bert"), branching_task())
     with pytest.raises(TypeError, match="expected a Task"):
         tasks.evaluate(model, ["text"])
+
+
+def test_a_patch_finds_the_prompts_end_in_a_labelled_batch():
+    model = tiny_model("llama")
+    task = Task("two", [Example((3, 4, 5), (6, 7)), Example((8, 9), (10,))])
+    clean = tasks.evaluate(model, task).probabilities
+    with headscope.patch_task_vector(model, torch.linspace(-9, 9, model.config.hidden_size), 1):
+        patched = tasks.evaluate(model, task).probabilities
+        losses = headscope.evaluate(model, task.batch)
+        assert headscope.ablation_sweep(model, task.batch, heads=["2.0"]).clean == pytest.approx(losses.nanmean())
+    torch.testing.assert_close(losses.nansum(1), -patched.log())
+    assert not torch.allclose(patched, clean, rtol=0.01)
+
+
+def test_a_task_of_another_tokenizer_is_refused(gpt2):
+    ours, other = tasks.ioi("distilbert/distilgpt2", 2), tasks.ioi(letter_tokenizer(), 2)
+    assert tasks.evaluate(gpt2, ours).accuracy == 1
+    with pytest.raises(ValueError, match="another tokenizer"):
+        tasks.evaluate(gpt2, other)
+    with pytest.raises(ValueError, match="another tokenizer"):
+        ours + other

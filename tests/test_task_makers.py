@@ -229,3 +229,16 @@ def test_sentences_from_a_conllu_file(tmp_path):
 def test_bad_arguments_are_named(make, error, message):
     with pytest.raises(error, match=re.escape(message)):
         make()
+
+
+@pytest.mark.parametrize("number", ["1 000", "1'200", "1.000,5", "1e3", "5 1/2", "2.5/3"])
+def test_an_answer_that_would_be_cut_short_is_refused(number):
+    with pytest.raises(ValueError, match="#### NUMBER"):
+        tasks.gsm8k(LETTERS, 1, shots=0, problems=[{"question": "?", "answer": f"#### {number}"}])
+
+
+def test_a_template_must_ask_before_it_answers():
+    with pytest.raises(ValueError, match="show what is asked"):
+        tasks.classification(LETTERS, 2, template="{label}: {word}\n")
+    with pytest.raises(ValueError, match="show what is asked"):
+        tasks.bitwise(LETTERS, "OR", 2, template="{answer} <- {input}\n")

@@ -176,3 +176,10 @@ def test_refusals_leave_the_model_alone(name, edit, message):
     with pytest.raises((ValueError, TypeError), match=message), edit(model):
         pass
     assert state(model) == before
+
+
+def test_a_model_that_is_cast_during_an_edit_comes_back_whole():
+    model = tiny_model("llama")
+    with project_heads(model, [(1, 1)], BASIS):
+        model.double()
+    assert torch.equal(run(model).logits, run(tiny_model("llama").double()).logits)

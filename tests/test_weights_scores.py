@@ -16,6 +16,7 @@ from headscope.weights import (
     eigenvalue_copying_scores,
     head_weights,
     pairs,
+    project,
     select_heads,
     singular_tokens,
     subspace_baseline,
@@ -200,3 +201,41 @@ def test_singular_tokens(weights, circuit, roles):
 def test_bad_arguments(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(head_weights(tiny_model("gpt2")))
+
+
+def test_a_list_of_heads_picks_those_heads():
+    ov = head_weights(tiny_model("llama")).ov
+    assert torch.equal(ov[[Head(0, 1), "2.0"]].dense(), torch.stack([ov[0, 1].dense(), ov["2.0"].dense()]))
+    assert ov[[0, 2]].shape[:2] == (2, HEADS)
+
+
+def test_heads_that_share_keys_span_only_one_heads_directions():
+    weights, heads = head_weights(tiny_model("llama")), [(1, 0), (1, 1), (1, 2)]
+    assert bridge_subspace(weights, heads, "all").shape == (WIDTH, weights.d_head)
+    with pytest.raises(ValueError, match=f"1 to {weights.d_head} "):
+        bridge_subspace(weights, heads, weights.d_head + 1)
+
+
+def test_autocast_changes_no_result():
+    weights = head_weights(tiny_model("llama"))
+
+    def results():
+        basis = bridge_subspace(weights, [(1, 0), (2, 3)], 20)
+        inside = project(weights.W_E, basis, backend="reference")
+        return basis, inside, weights.ov.norm(), weights.qk.dense(), eigenvalue_copying_scores(weights)
+
+    with torch.autocast("cpu"):
+        found = results()
+    assert all(map(torch.equal, found, results()))
+
+
+def test_weights_that_changed_since_are_refused(tmp_path):
+    model = tiny_model("llama")
+    model.save_pretrained(tmp_path)
+    live, saved = head_weights(model), head_weights(tmp_path)
+    sum(weight.sum() for weight in model.parameters()).backward()
+    torch.optim.AdamW(model.parameters(), fused=True).step()
+    model.save_pretrained(tmp_path)
+    for weights in (live, saved):
+        with pytest.raises(ValueError, match="has changed"):
+            weights.matrix("Q", 0)

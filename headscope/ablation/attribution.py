@@ -67,7 +67,7 @@ def _gradients(experiment: Experiment, readings: Readings) -> tuple[float, dict[
         outputs[layer] = z if outputs else z.detach().requires_grad_()
         return outputs[layer]
 
-    with MODEL_LOCK, editing_heads(output_projections(anatomy), anatomy.heads, keep):
+    with MODEL_LOCK, editing_heads(output_projections(anatomy), anatomy, keep):
         final = readings.of(replay.residuals(readings.micro.inputs(), run)[-1])
     total = 0.0
     slopes: list[Tensor] = []

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from headscope.ablation.replacement import Replacement, head_outputs, replace_heads
-from headscope.ablation.spec import check_mask_rows, head_mask, masked_layers
+from headscope.ablation.spec import check_mask_rows, describe, head_mask, masked_layers
 from headscope.batches.positions import chosen_positions, is_mask
 from headscope.batches.sequences import Batch, micro_batches
 from headscope.models.forward import IN_OUR_PASS, Runner
+from headscope.models.patching import under_edit
 from headscope.models.projections import editing_heads, output_projections
 from headscope.models.steps import Step, following_steps
 from headscope.models.survey import anatomy_of
@@ -39,7 +40,7 @@ def ablate(
         mode: "zero"; "mean", each head's mean output over the real tokens of `reference`; or "resample", its output
             at the same token of `reference`, a corrupted batch of the same lengths (activation patching).
         positions: ablate only here: an index, indices or a slice among each prompt's real tokens, or a mask [B, T].
-            With this, and with "resample", tokens that `generate` adds are left alone.
+            With this, and with "resample", tokens that `generate` adds through its cache are left alone.
         stack: for an encoder-decoder: "encoder" (the default), "decoder" or "cross".
         tokenizer: for a reference given as text, if none is saved with the model.
     """
@@ -53,7 +54,7 @@ def ablate(
     runner = Runner(anatomy)
     replacement = Replacement(mode, reference, layers, runner, Vocabulary(anatomy, tokenizer), Batch([], 0, 0))
     corrupted = _corrupted_outputs(runner, replacement.corrupted, layers) if mode == "resample" else None
-    step = Step()
+    step, picked = Step(), set[bool]()
 
     def edit(layer: int, z: Tensor) -> Tensor:
         if by_row and IN_OUR_PASS.get():
@@ -66,16 +67,19 @@ def ablate(
         if positions is not None or corrupted is not None:
             prompt = step.prompt(z)
             where = prompt if positions is None else chosen_positions("positions", positions, prompt)
+            picked.add(bool(where.any()))
             chosen = chosen & step.current(where, z)[..., None]
             if corrupted is not None:
                 new = step.current(_align(corrupted[layer], replacement.corrupted, prompt), z)
         return replace_heads(z, chosen, new)
 
-    with ExitStack() as exits:
+    with under_edit(anatomy.model, f"ablation of {describe(mask, mode, positions)}"), ExitStack() as exits:
         if positions is not None or corrupted is not None:
             exits.enter_context(following_steps(anatomy, step))
-        exits.enter_context(editing_heads({layer: projections[layer] for layer in layers}, anatomy.heads, edit))
+        exits.enter_context(editing_heads({layer: projections[layer] for layer in layers}, anatomy, edit))
         yield
+    if picked == {False}:
+        raise ValueError("positions picked no real token of any prompt, so nothing was ablated")
 
 
 def _corrupted_outputs(runner: Runner, corrupted: Batch, layers: list[int]) -> dict[int, Tensor]:

@@ -44,6 +44,11 @@ class Experiment:
         self.replay = Replay(self.runner)
         self.batch = read_batch(batch, self.vocabulary)
         self.metric.check(self.batch.rows, anatomy.vocabulary)
+        if self.batch.unused_labels and self.metric.needs_answers:
+            raise ValueError(
+                f"labels must have the shape of the ids, {list(self.batch.shape)}, unshifted and with -100 where "
+                "nothing is read; without them, every next token is read"
+            )
 
         self._answers = torch.full(self.batch.shape, -1)
         for sequence in self.batch.sequences:

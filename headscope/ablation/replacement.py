@@ -25,7 +25,7 @@ def head_outputs(runner: Runner, micro: MicroBatch, layers: Collection[int]) -> 
             raise StopPass
 
     projections = output_projections(runner.anatomy)
-    with MODEL_LOCK, editing_heads({layer: projections[layer] for layer in layers}, runner.anatomy.heads, keep):
+    with MODEL_LOCK, editing_heads({layer: projections[layer] for layer in layers}, runner.anatomy, keep):
         if layers:
             runner.forward(micro.inputs())
     return outputs

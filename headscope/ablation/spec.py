@@ -1,6 +1,5 @@
 """Which heads to ablate, where, and with what; and applying that to headscope's own passes."""
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,10 +10,11 @@ import torch
 from torch import Tensor
 
 from headscope.ablation.replacement import Replacement, replace_heads
-from headscope.batches.positions import chosen_positions
+from headscope.batches.positions import chosen_positions, is_mask
 from headscope.batches.sequences import Batch, MicroBatch
 from headscope.heads import Head, check_heads
 from headscope.models.forward import MODEL_LOCK, Runner
+from headscope.models.patching import digest
 from headscope.models.projections import editing_heads, output_projections
 from headscope.models.structure import Anatomy
 from headscope.models.tokens import Vocabulary
@@ -78,6 +78,16 @@ def ablated_positions(positions: Any, batch: Batch) -> Tensor | None:
     return chosen
 
 
+def describe(mask: Tensor, mode: str, positions: Any) -> str:
+    heads = [Head(*pair) for pair in mask.any(0).nonzero().tolist()]
+    listed = " ".join(map(repr, heads)) if len(heads) <= 12 else f"{len(heads)} heads ({digest(heads)})"
+    notes = [mode, "by row" * (len(mask) > 1)]
+    if positions is not None:  # a mask belongs to its batch
+        indices = positions.tolist() if hasattr(positions, "tolist") else positions
+        notes.append("some positions" if is_mask(positions) else f"positions {indices}")
+    return f"{listed or 'no head'} ({', '.join(filter(None, notes))})"
+
+
 class PassAblation:
     """An Ablation, checked against a model and a batch."""
 
@@ -90,18 +100,7 @@ class PassAblation:
         layers = masked_layers(self._mask)
         self._projections = {layer: projections[layer] for layer in layers}
         self._replacement = Replacement(ablation.mode, ablation.reference, layers, runner, vocabulary, batch)
-
-    @property
-    def description(self) -> str:
-        heads = [Head(*pair) for pair in self._mask.any(0).nonzero().tolist()]
-        digest = hashlib.sha256(repr(heads).encode()).hexdigest()[:8]  # tells long lists apart
-        listed = " ".join(map(repr, heads)) if len(heads) <= 12 else f"{len(heads)} heads ({digest})"
-        notes = [
-            self._replacement.mode,
-            "by row" * (len(self._mask) > 1),
-            "some positions" * (self._positions is not None),
-        ]
-        return f"{listed or 'no head'} ({', '.join(filter(None, notes))})"
+        self.description = describe(self._mask, ablation.mode, ablation.positions)
 
     @contextmanager
     def applied(self, micro: MicroBatch) -> Iterator[None]:
@@ -112,5 +111,5 @@ class PassAblation:
         def edit(layer: int, z: Tensor) -> Tensor:
             return replace_heads(z, mask[:, None, layer] & where, replacements.get(layer))
 
-        with MODEL_LOCK, editing_heads(self._projections, self._anatomy.heads, edit):
+        with MODEL_LOCK, editing_heads(self._projections, self._anatomy, edit):
             yield

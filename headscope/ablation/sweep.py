@@ -38,7 +38,8 @@ def ablation_sweep(
     """Ablates one head at a time. `["effect"]` is [layers, heads]: the mean metric, ablated minus clean.
 
     Args:
-        batch: in any form that `score_heads` takes. `labels` in a mapping replace the next tokens as the answers.
+        batch: in any form that `score_heads` takes. `labels` in a mapping are as in transformers: the label in a
+            column is predicted from the column before it, and -100 is not read.
         metric: "loss", "accuracy", "kl" (from the clean run), `logit_difference(right, wrong)`, or a function of
             logits [n, vocabulary] and a `Reading` that returns [n].
         at: where the metric is read: an index, indices or a slice among each row's real tokens, or a mask [B, T].
@@ -93,7 +94,7 @@ def removal_curves(
         raise ValueError(f"counts must be one or more of 0 to {len(ranked)}, the number of ranked heads, not {counts}")
     orders = [ranked]
     for seed in seeds if isinstance(seeds, Iterable) else range(whole_number("seeds", seeds)):
-        shuffled = torch.randperm(len(every), generator=torch.Generator().manual_seed(seed))
+        shuffled = torch.randperm(len(every), generator=torch.Generator().manual_seed(whole_number("a seed", seed, 0)))
         orders.append([every[index] for index in shuffled.tolist()])
     groups = [order[:count] for order in orders for count in counts]
     clean, effects = _sweep(experiment, groups, mode, reference, positions, progress)
@@ -168,5 +169,5 @@ def _run_variants(
     inputs = {name: tensor.repeat(count, 1) for name, tensor in readings.micro.inputs().items()}
     before = torch.cat([residuals[start - 1]] * count) if start else None
     edited = {layer: projections[layer] for layer in masked_layers(chosen.flatten(0, 2))}
-    with MODEL_LOCK, editing_heads(edited, experiment.anatomy.heads, edit):
+    with MODEL_LOCK, editing_heads(edited, experiment.anatomy, edit):
         return readings.of(experiment.replay.resume(inputs, start, before).unflatten(0, (count, -1)))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from headscope.arguments import as_tensor, booleans, integers
+from headscope.models.forward import IN_OUR_PASS
 
 
 def column_mask(name: str, mask: Any, shape: tuple[int, ...]) -> Tensor:
@@ -45,8 +46,23 @@ def is_mask(positions: Any) -> bool:
     return tensor.dtype is torch.bool or tensor.dim() == 2
 
 
+def refuse_ambiguous(name: str, positions: Any, real: Tensor) -> None:
+    """Indices apply to every row. Some look as if they were meant otherwise."""
+    if is_mask(positions) or isinstance(positions, slice) or IN_OUR_PASS.get():  # there the shape is not the caller's
+        return
+    indices, (rows, width) = as_tensor(name, positions), real.shape
+    if indices.shape == (width,) and width > 2 and ((indices == 0) | (indices == 1)).all():
+        raise ValueError(f"{name} looks like a mask of 0 and 1; pass a mask as booleans, with .bool()")
+    if indices.shape == (rows,) and rows > 1 and hasattr(positions, "tolist"):
+        raise ValueError(
+            f"{name} has as many indices as the batch has rows. For one column in each row, pass the mask "
+            f"torch.arange({width}) == {name}[:, None]; for the same indices in every row, pass a list"
+        )
+
+
 def chosen_positions(name: str, positions: Any, real: Tensor) -> Tensor:
     """[B, T] booleans, from indices, a slice or a mask. Padding is never chosen."""
+    refuse_ambiguous(name, positions, real)
     if is_mask(positions):
         return column_mask(name, positions, real.shape) & real
     columns = indexed_columns(name, positions, real)

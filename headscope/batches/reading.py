@@ -60,17 +60,18 @@ def _depth(value: Any) -> int:
 
 
 def _parts(batch: Any) -> Iterator[Any]:
+    _refuse_ids_beside_mask(batch)
     if not is_stream(batch):
         yield batch
         return
     if hasattr(batch, "columns") or (isinstance(batch, Iterable) and hasattr(batch, "readline")):
         raise TypeError(f"a {type(batch).__name__} is not a batch; pass a list of its texts")
-    if isinstance(batch, list | tuple) and len(batch) == 2 and _is_mask_of(*batch):
-        raise TypeError("pass ids and their mask as {'input_ids': ids, 'attention_mask': mask}")
     for part in batch:
+        _refuse_ids_beside_mask(part)
         if isinstance(part, numbers.Number):
             raise TypeError(f"a {type(batch).__name__} of numbers is not a batch; pass a list or a tensor of ids")
-        if isinstance(part, list | tuple) and is_stream(part):
+        one_example = isinstance(batch, Dataset) and isinstance(part, tuple) and any(map(torch.is_tensor, part))
+        if one_example or (isinstance(part, list | tuple) and is_stream(part)):
             if len(part) > 1 and not isinstance(part[0], Mapping):
                 raise TypeError(
                     "a batch holds several tensors; yield {'input_ids': ..., 'attention_mask': ...} instead"
@@ -86,9 +87,11 @@ def _parts(batch: Any) -> Iterator[Any]:
         yield part
 
 
-def _is_mask_of(ids: Any, mask: Any) -> bool:
-    tensors = isinstance(ids, Tensor) and isinstance(mask, Tensor)
-    return tensors and ids.shape == mask.shape and bool(mask.numel() and mask.max() <= 1 < ids.max())
+def _refuse_ids_beside_mask(pair: Any) -> None:
+    if isinstance(pair, list | tuple) and len(pair) == 2 and all(map(torch.is_tensor, pair)):
+        ids, mask = pair
+        if ids.shape == mask.shape and mask.dim() and mask.numel() and mask.max() == 1 < ids.max():
+            raise TypeError("pass ids and their mask as {'input_ids': ids, 'attention_mask': mask}")
 
 
 def _is_transposed(ids: Any) -> bool:
@@ -162,7 +165,8 @@ def _split(fields: dict[str, Any], vocabulary: Vocabulary, first_row: int, prefi
             types, part_labels = (x if x is None else x[part] for x in extras)
             sequences.append(TokenSequence(row_ids[part], row, part, types, part_labels))
     _check_limits(sequences, vocabulary)
-    return Batch(sequences, len(ids), max(map(len, ids), default=0))
+    unused_labels = not per_token and fields.get("labels") is not None
+    return Batch(sequences, len(ids), max(map(len, ids), default=0), unused_labels=unused_labels)
 
 
 def _fits(labels: Any, ids: list[Tensor]) -> bool:
@@ -202,6 +206,10 @@ def _check_limits(sequences: list[TokenSequence], vocabulary: Vocabulary) -> Non
             "split it, for which headscope.Windows serves text"
         )
     vocabulary.check(torch.cat([sequence.ids for sequence in sequences]))
+    if kinds := getattr(anatomy.config, "type_vocab_size", None):
+        for sequence in sequences:
+            if (types := sequence.token_types) is not None and not 0 <= types.min() <= types.max() < kinds:
+                raise ValueError(f"token_type_ids of row {sequence.row} must be 0 to {kinds - 1} for {anatomy.name}")
 
 
 def _with_decoder(sources: Batch, fields: dict[str, Any], vocabulary: Vocabulary, first_row: int) -> Batch:

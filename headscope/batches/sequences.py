@@ -28,6 +28,13 @@ class TokenSequence:
     def __len__(self) -> int:
         return self.ids.shape[0]
 
+    @property
+    def prompt(self) -> Tensor:
+        """[n] booleans: the tokens before the first label; all of them, where the labels leave no token out."""
+        if self.labels is None or (self.labels[1:] >= 0).all() or self.labels[0] >= 0:
+            return torch.ones(len(self), dtype=torch.bool)
+        return (self.labels >= 0).cumsum(0) == 0
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -37,6 +44,7 @@ class Batch:
     rows: int
     width: int
     source_width: int = 0
+    unused_labels: bool = False  # it came with labels, but not with one for each token
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -55,7 +63,8 @@ def join(batches: Iterable[Batch]) -> Batch:
     """One batch of all their rows."""
     parts = list(batches)
     sequences = [sequence for part in parts for sequence in part.sequences]
-    return Batch(sequences, sum(p.rows for p in parts), max(p.width for p in parts), max(p.source_width for p in parts))
+    widths = max(p.width for p in parts), max(p.source_width for p in parts)
+    return Batch(sequences, sum(p.rows for p in parts), *widths, any(p.unused_labels for p in parts))
 
 
 @dataclass(frozen=True)
@@ -98,6 +107,8 @@ class MicroBatch:
         if any(s.token_types is not None for s in self.sequences):
             types = [s.ids * 0 if s.token_types is None else s.token_types for s in self.sequences]
             inputs["token_type_ids"] = pad_sequence(types, batch_first=True)
+        if any(s.labels is not None for s in self.sequences):
+            inputs["prompt_mask"] = pad_sequence([s.prompt for s in self.sequences], batch_first=True)
         return inputs
 
     def take(self, laid_out: Tensor) -> Tensor:

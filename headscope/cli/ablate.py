@@ -21,13 +21,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from headscope.models.survey import anatomy_of
+
     texts = options.read_texts(args)
     model = options.load_model(args)
+    anatomy = anatomy_of(model)
+    if anatomy.predicts_masked and args.metric != "kl":
+        raise ValueError(f"{anatomy.name} predicts masked tokens, and text has no labels for them; use --metric kl")
     windows = None if texts is None else headscope.Windows(model, texts, args.window)
     settings = {"metric": args.metric, "mode": args.mode}
     if windows is None:  # only the second copy can be predicted
-        settings |= {"batch": headscope.repeated_tokens(model, sequences=4, length=_PROBE_LENGTH)}
-        settings |= {"at": slice(-_PROBE_LENGTH, None)}
+        length = min(headscope.repeated_tokens(model).shape[1] // 2, _PROBE_LENGTH)  # a small model takes fewer
+        settings |= {"batch": headscope.repeated_tokens(model, sequences=4, length=length), "at": slice(-length, None)}
     else:
         settings |= {"batch": windows}
     if args.estimate:

@@ -50,8 +50,10 @@ def read_texts(args: argparse.Namespace) -> Iterator[str] | None:
     if args.text is None:
         if args.column is not None:
             raise ValueError("--column needs --text")
+        if getattr(args, "window", None) is not None:
+            raise ValueError("--window needs --text")
         return None
-    texts = headscope.read_texts(args.text, args.column)
+    texts = iter(headscope.read_texts(args.text, args.column))
     leading = []
     for text in texts:
         leading.append(text)

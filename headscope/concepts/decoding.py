@@ -1,11 +1,12 @@
 """How well each layer's residual stream tells tasks apart (Han et al., arXiv 2412.12276)."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from headscope.concepts.neighbours import Decodability, knn_decodability
 from headscope.concepts.states import Layers, Probe, check_layers
@@ -45,11 +46,12 @@ class LayerDecodability(Decodability):
         return f"{self.title()}\n{self.to_frame().to_string(float_format='{:.3f}'.format)}"
 
 
-def checked_labels(probe: Probe, labels: Any, neighbours: int) -> list[Any]:
-    """Refuses, before any pass is run, what `knn_decodability` would refuse after all of them."""
-    names = probe.check_labels(labels)
-    knn_decodability(torch.zeros(0, len(names), 1), names, neighbours=neighbours)
-    return names
+def decoder_for(probe: Probe, labels: Any, neighbours: int) -> Callable[[Tensor], Decodability]:
+    """`knn_decodability` for the probe's states. What it would refuse after all the passes is refused now."""
+    names, prompts = probe.check_labels(labels)
+    decode = partial(knn_decodability, labels=names, neighbours=neighbours, groups=prompts)
+    decode(torch.zeros(0, len(names), 1))
+    return decode
 
 
 def layer_decodability(
@@ -72,7 +74,6 @@ def layer_decodability(
     """
     anatomy = block_anatomy(model, blocks, stack)
     chosen, probe = check_layers(layers, anatomy.layers), Probe(anatomy, batch, at, tokenizer)
-    names = checked_labels(probe, labels, neighbours)
-    found = knn_decodability(probe.states(chosen, progress), names, neighbours=neighbours)
+    found = decoder_for(probe, labels, neighbours)(probe.states(chosen, progress))
     info = provenance(probe.runner) | {"states": probe.count, "neighbours": neighbours}
     return LayerDecodability(found.overall, found.per_label, found.chance, chosen, info)

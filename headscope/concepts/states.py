@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from headscope.arguments import check_fits
-from headscope.batches.positions import column_mask, indexed_columns, is_mask
+from headscope.batches.positions import column_mask, indexed_columns, is_mask, refuse_ambiguous
 from headscope.batches.reading import read_batch
 from headscope.batches.sequences import MicroBatch, micro_batches
 from headscope.models.forward import Inputs, Runner
@@ -57,6 +57,7 @@ class Probe:
         else:
             real = torch.ones(self._vectors.shape[:2], dtype=torch.bool)
 
+        refuse_ambiguous("at", at, real)
         if is_mask(at):
             self._rows, self._columns = (column_mask("at", at, real.shape) & real).nonzero().unbind(1)
             self.shape: tuple[int, ...] = (len(self._rows),)
@@ -122,17 +123,22 @@ class Probe:
         slots = self._slots[self._rows, self._columns]
         return states if torch.equal(slots, torch.arange(self.count)) else states[:, slots]
 
-    def check_labels(self, labels: Any) -> list[Any]:
-        """One for each state, from one for each row or for each state."""
+    def check_labels(self, labels: Any) -> tuple[list[Any], Tensor | None]:
+        """One for each state, from one for each row or for each state; and in the first case each state's row."""
         if isinstance(labels, str) or not isinstance(labels, Iterable):
             raise TypeError(f"labels must be a list with one label for each prompt, not {labels!r}")
         names = labels.tolist() if hasattr(labels, "tolist") else list(labels)
-        if len(names) == len(self._slots) and (len(names) != self.count or self._rows.unique().numel() == self.count):
-            return [names[row] for row in self._rows.tolist()]
+        if len(names) == len(self._slots):
+            if len(names) == self.count != self._rows.unique().numel():
+                raise ValueError(
+                    f"at picks {self.count} tokens unevenly from {self.count} prompts, so the labels could belong to "
+                    "either; pick one token in each prompt, or leave out the prompts that have none"
+                )
+            return [names[row] for row in self._rows.tolist()], self._rows
         if len(names) != self.count:
             states = f" (or one for each of the {self.count} states)" * (self.count != len(self._slots))
             raise ValueError(f"there are {len(names)} labels for {len(self._slots)} prompts; give one each{states}")
-        return names
+        return names, None
 
 
 def _places(slots: Tensor) -> tuple[Places, Tensor]:

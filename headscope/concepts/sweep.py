@@ -9,8 +9,7 @@ from torch import Tensor
 
 from headscope.ablation.replacement import Replacement, replace_heads
 from headscope.batches.sequences import MicroBatch
-from headscope.concepts.decoding import checked_labels
-from headscope.concepts.neighbours import knn_decodability
+from headscope.concepts.decoding import decoder_for
 from headscope.concepts.states import Places, Probe, one_layer
 from headscope.head_values import HeadValues
 from headscope.heads import Head, HeadLike, check_heads
@@ -65,7 +64,7 @@ def decodability_sweep(
     if anatomy.blocks is None:
         raise ValueError(f"{anatomy.name} has no list with a block for each layer")
     layer, probe = one_layer(layer, anatomy.layers), Probe(anatomy, batch, at, tokenizer)
-    names = checked_labels(probe, labels, neighbours)
+    decode = decoder_for(probe, labels, neighbours)
     every = [Head(below, head) for below in output_projections(anatomy) for head in range(anatomy.heads)]
     reaching = [head for head in every if head.layer <= layer]
     swept = reaching if heads is None else check_heads(heads, anatomy.layers, anatomy.heads)
@@ -85,7 +84,7 @@ def decodability_sweep(
                 states[index, slots] = read.float().cpu()
                 bar.update(len(slots) * (index > 0))
     assert states is not None
-    found = knn_decodability(probe.in_order(states), names, neighbours=neighbours)
+    found = decode(probe.in_order(states))
 
     def effect(shares: Tensor) -> Tensor:
         by_head = torch.full((anatomy.layers, anatomy.heads), torch.nan, dtype=torch.float32)
@@ -111,7 +110,7 @@ def _variants(
         start = head.layer if resumable else 0
         chosen = torch.arange(anatomy.heads) == head.head
         edit = partial(_without, chosen, replacements)
-        with MODEL_LOCK, editing_heads({head.layer: projections[head.layer]}, anatomy.heads, edit):
+        with MODEL_LOCK, editing_heads({head.layer: projections[head.layer]}, anatomy, edit):
             final = replay.resume(inputs, start, residuals[start - 1] if start else None)
         yield final[places]
 

@@ -12,6 +12,7 @@ from headscope.batches.positions import chosen_positions, is_mask
 from headscope.concepts.states import Probe, one_layer
 from headscope.models.forward import IN_OUR_PASS
 from headscope.models.loading import ModelLike
+from headscope.models.patching import digest, under_edit
 from headscope.models.residuals import block_anatomy, editing_stream
 from headscope.models.steps import Step, following_steps
 
@@ -32,7 +33,7 @@ def task_vectors(
     anatomy = block_anatomy(model, blocks, stack)
     layer, probe = one_layer(layer, anatomy.layers), Probe(anatomy, batch, at, tokenizer)
     members: dict[Any, list[int]] = {}
-    for index, name in enumerate(probe.check_labels(labels)):
+    for index, name in enumerate(probe.check_labels(labels)[0]):
         members.setdefault(name.item() if isinstance(name, Tensor) else name, []).append(index)
     states = probe.states([layer], progress)[0]
     return {name: states[indices].mean(0) for name, indices in members.items()}
@@ -82,5 +83,6 @@ def patch_task_vector(
         here = step.current(chosen, stream).to(stream.device)
         return torch.where(here[..., None], vectors.to(stream).unsqueeze(-2), stream)
 
-    with following_steps(anatomy, step), editing_stream(anatomy, [layer], edit, first=True):
+    noted = under_edit(anatomy.model, f"a patch after layer {layer} ({digest(vectors.tolist(), at)})")
+    with noted, following_steps(anatomy, step), editing_stream(anatomy, [layer], edit, first=True):
         yield

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from headscope.models.calls import Call, FusedCall
 from headscope.models.replay import Replay
 from headscope.models.speedups import tokens_per_pass
-from headscope.models.steps import marking_prompts
+from headscope.models.steps import is_watched, marking_prompts
 from headscope.models.structure import Anatomy
 from headscope_kernels.attention.problem import DTYPES
 
@@ -43,11 +43,6 @@ class Tree:
 
     def __len__(self) -> int:
         return len(self.tokens)
-
-
-def is_watched(anatomy: Anatomy) -> bool:
-    """Whether a hook reads keyword arguments. Edits by position do, and count on one sequence to a row."""
-    return any(module._forward_pre_hooks_with_kwargs for module in anatomy.model.modules())
 
 
 def _tree_limit(anatomy: Anatomy) -> float:

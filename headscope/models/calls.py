@@ -70,7 +70,7 @@ class FusedCall:
         if self.logits.bias is not None:
             j = torch.arange(self.shape[3], device=self.device)
             seen = _unmasked(self.logits.bias[:, 0]) & (j >= first[..., None]) & (j < stop[..., None])
-            return (seen * chosen[..., None]).sum(1)
+            return ((seen.tril() if self.causal else seen) * chosen[..., None]).sum(1)
         changes = first.new_zeros(len(first), self.shape[3] + 1)
         return changes.scatter_add(1, first, chosen.long()).scatter_add(1, stop, -chosen.long()).cumsum(1)[:, :-1]
 
@@ -114,7 +114,8 @@ class EagerCall:
         return measured
 
     def viewers(self, chosen: Tensor) -> Tensor:
-        return (_unmasked(self.logits[:, 0, :, : self.keys]) * chosen[..., None]).sum(1)
+        seen = _unmasked(self.logits[:, 0, :, : self.keys])
+        return ((seen.tril() if self.causal else seen) * chosen[..., None]).sum(1)
 
     def recogniser(self) -> Callable[[Any], bool]:
         last_rows = self.logits[:, :, -1].clone()
@@ -125,4 +126,6 @@ Call = FusedCall | EagerCall
 
 
 def is_causal_mask(bias: Tensor) -> bool:
-    return not _unmasked(bias[..., 0, 1:]).any()
+    """Whether the first query sees only the first key. Older models mask by subtracting just 10,000."""
+    first, others = bias[..., 0, :1], bias[..., 0, 1:]
+    return not (_unmasked(others) & (others > first - 5000)).any()

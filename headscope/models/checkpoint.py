@@ -26,6 +26,7 @@ def plain_name(name: str) -> str:
 def checkpoint_tensors(name: str | os.PathLike[str], revision: str | None = None) -> Tensors:
     """The tensors of a folder or hub model. A shard is downloaded when one of its tensors is first read."""
     name = os.fspath(name)
+    saved_at = {path.name: path.stat().st_mtime_ns for path in Path(name).glob("*.safetensors")}
 
     @functools.cache
     def find(file: str) -> str | None:
@@ -34,6 +35,8 @@ def checkpoint_tensors(name: str | os.PathLike[str], revision: str | None = None
     def open_file(file: str) -> safe_open:
         if (path := find(file)) is None:
             raise ValueError(f"the checkpoint {name!r} lacks the file {file}")
+        if file in saved_at and Path(path).stat().st_mtime_ns != saved_at[file]:
+            raise ValueError(f"{path} has changed since head_weights was called; call it again")
         try:
             return safe_open(path, "pt")
         except SafetensorError as error:
@@ -87,10 +90,17 @@ def _watched(name: str, tensor: Tensor) -> Callable[[], Tensor]:
     """Reads the tensor, unless it has since been changed in place: layers of different steps must not mix."""
     plain = type(tensor) in (Tensor, nn.Parameter)
     tensor = tensor.detach() if plain else tensor  # a subclass keeps its type, so that it is refused if read
-    version = None if tensor.is_inference() else tensor._version
+
+    def state() -> tuple[int | None, Tensor]:
+        """Fused optimisers change a tensor without counting up its version, so some of its bits are kept too."""
+        sampled = plain and tensor.dim() == 2 and tensor.layout is torch.strided and not tensor.is_meta
+        sample = tensor.diagonal()[:64].clone(memory_format=torch.contiguous_format) if sampled else torch.empty(0)
+        return None if tensor.is_inference() else tensor._version, sample.view(torch.uint8)
+
+    version, sample = state()
 
     def read() -> Tensor:
-        if version is not None and tensor._version != version:
+        if (now := state())[0] != version or not torch.equal(now[1], sample):
             raise ValueError(f"{name} has changed since head_weights was called; call it again")
         return tensor
 

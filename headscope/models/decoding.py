@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from headscope.models.branches import Ids, common_length, is_watched
+from headscope.models.branches import Ids, common_length
 from headscope.models.forward import prepared
-from headscope.models.steps import marking_prompts
+from headscope.models.steps import is_watched, marking_prompts
 from headscope.models.structure import Anatomy
 
 Finished = Callable[[list[int]], bool]

@@ -1,9 +1,8 @@
 """Running the user's own model with its attention in our hands."""
 
-import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,8 +15,9 @@ from headscope.arguments import check_fits
 from headscope.models.calls import Call, CannotFollow, FusedCall
 from headscope.models.interception import Interception
 from headscope.models.interface import OFF_INTERFACE, fused_attention, implementation
-from headscope.models.patching import evaluating, replaced
+from headscope.models.patching import evaluating, replaced, uncompiled
 from headscope.models.speedups import faster_forwards
+from headscope.models.steps import marking_prompts
 from headscope.models.structure import Anatomy
 from headscope_kernels.attention import BACKENDS
 
@@ -25,7 +25,9 @@ from headscope_kernels.attention import BACKENDS
 MODEL_LOCK = threading.RLock()
 IN_OUR_PASS = ContextVar("IN_OUR_PASS", default=False)  # where rows are sorted, split and padded anew
 
-Inputs = dict[str, Tensor]  # a model's keyword arguments, padded on the right, with an attention mask
+# A model's keyword arguments, padded on the right, with an attention mask. Where answers follow the prompts,
+# "prompt_mask" tells edits by position which is which.
+Inputs = dict[str, Tensor]
 Observer = Callable[[int, Call], None]
 
 
@@ -40,18 +42,19 @@ def prepared(model: nn.Module) -> Iterator[list[nn.Module]]:
         modules = list(model.modules())
         stack.enter_context(evaluating(modules))
         stack.enter_context(replaced("forward", faster_forwards(modules)))
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(uncompiled())
         stack.callback(IN_OUR_PASS.reset, IN_OUR_PASS.set(True))
         yield modules
 
 
 def call_model(anatomy: Anatomy, module: nn.Module, inputs: Inputs) -> Any:
-    if anatomy.config is None:
-        return module(inputs["input_ids"].to(anatomy.device))
-    device = anatomy.device
-    skipped = {"use_cache": False, "output_attentions": False, "output_hidden_states": False}
-    return module(**{name: tensor.to(device) for name, tensor in inputs.items()}, **skipped)
+    device, inputs = anatomy.device, dict(inputs)
+    prompts = inputs.pop("prompt_mask", None)
+    with nullcontext() if prompts is None or anatomy.predicts_masked else marking_prompts(prompts):
+        if anatomy.config is None:
+            return module(inputs["input_ids"].to(device))
+        skipped = {"use_cache": False, "output_attentions": False, "output_hidden_states": False}
+        return module(**{name: tensor.to(device) for name, tensor in inputs.items()}, **skipped)
 
 
 @dataclass
@@ -137,7 +140,7 @@ class _Pass:
         all_finite = torch.stack([total.to(sums[0].device) for total in sums]).isfinite().tolist()
         for layer, finite in zip(layers, all_finite, strict=True):
             if not finite:
-                hint = "; float16 overflows easily, so try float32 or bfloat16" * (self.anatomy.dtype is torch.float16)
+                hint = "; float16 overflows easily, so try float32" * (self.anatomy.dtype is torch.float16)
                 raise ValueError(f"the attention of layer {layer} meets non-finite activations (NaN or inf){hint}")
 
 

@@ -16,10 +16,10 @@ from headscope_kernels.attention.problem import check_operands
 NAME = "headscope"  # transformers matches names by substring, so it must not hold "flash", "sdpa" or "flex"
 OFF_INTERFACE = "it is not on transformers' attention interface"
 
-# Keywords that do not change the result: the mask says the same, or they only steer what the model returns.
+# Keywords that do not change the result: the mask says the same, or they steer other parts of the model.
 _HARMLESS = {
     "cache_position", "deterministic", "is_causal", "output_attentions", "output_hidden_states",
-    "output_router_logits", "position_ids", "return_dict", "sliding_window", "use_cache",
+    "output_router_logits", "position_ids", "return_dict", "sliding_window", "token_type_ids", "use_cache",
 }  # fmt: skip
 
 

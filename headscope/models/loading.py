@@ -69,6 +69,7 @@ def load_model(
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,  # refused below, by name
             )
     except (OSError, SafetensorError) as error:
         raise ValueError(
@@ -77,6 +78,9 @@ def load_model(
         ) from error
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
         raise ValueError(f"the checkpoint {os.fspath(name)!r} lacks {len(missing)} weights, such as {missing[0]}")
+    if mismatched := sorted(report["mismatched_keys"]):
+        key, saved, expected = mismatched[0]
+        raise ValueError(f"{key} of {os.fspath(name)!r} has shape {list(saved)}, but its config says {list(expected)}")
     model.headscope_revision = revision  # results record it, and transformers does not
     return model.to(device).eval()
 

@@ -1,10 +1,37 @@
 """Temporary changes to modules, undone when their block ends."""
 
+import sys
+import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
+
+EDITS: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()  # those in force, which results record
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Code that torch.compile has traced already would not see new hooks."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+@contextmanager
+def under_edit(model: nn.Module, description: str) -> Iterator[None]:
+    """For a block in which the user's own code runs an edited model."""
+    EDITS.setdefault(model, []).append(description)
+    try:
+        with uncompiled():
+            yield
+    finally:
+        EDITS[model].remove(description)
+
+
+def digest(*values: Any) -> str:
+    """Tells apart what is too long to describe."""
+    return f"{zlib.crc32(repr(values).encode()):08x}"
 
 
 @contextmanager

@@ -50,10 +50,12 @@ def _holds_plain_slices(block: nn.Module, projection: nn.Module, anatomy: Anatom
 
 
 @contextmanager
-def editing_heads(projections: Mapping[int, nn.Module], heads: int, edit: HeadEdit) -> Iterator[None]:
+def editing_heads(projections: Mapping[int, nn.Module], anatomy: Anatomy, edit: HeadEdit) -> Iterator[None]:
     """Passes the input of each given projection through `edit`."""
+    heads, reached = anatomy.heads, set()
 
     def hook(layer: int, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        reached.add(layer)
         joined = args[0]
         if joined.dim() != 3 or joined.shape[2] % heads:
             raise ValueError(
@@ -62,7 +64,14 @@ def editing_heads(projections: Mapping[int, nn.Module], heads: int, edit: HeadEd
         edited = edit(layer, joined.unflatten(2, (heads, -1)))
         return None if edited is None else (edited.flatten(2), *args[1:])
 
+    def check_reached(layer: int, *_: Any) -> None:
+        if layer not in reached:
+            raise ValueError(f"cannot edit the heads of {anatomy.name}: layer {layer} bypasses its output projection")
+
     with ExitStack() as stack:
         for layer, projection in projections.items():
             stack.enter_context(projection.register_forward_pre_hook(partial(hook, layer)))
+            if anatomy.blocks is not None:
+                block = anatomy.blocks[layer]
+                stack.enter_context(block.register_forward_hook(partial(check_reached, layer), prepend=True))
         yield

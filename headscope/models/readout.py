@@ -70,7 +70,7 @@ class Readout:
         if layout.family.output_norm:
             norms |= {layer: f"{layout.block(layer)}.{layout.family.output_norm}" for layer in range(anatomy.layers)}
         with MODEL_LOCK, ExitStack() as stack:
-            stack.enter_context(editing_heads(output_projections(anatomy), anatomy.heads, written.outputs.__setitem__))
+            stack.enter_context(editing_heads(output_projections(anatomy), anatomy, written.outputs.__setitem__))
             for layer, name in norms.items():
                 norm = anatomy.model.get_submodule(name)
                 stack.enter_context(norm.register_forward_pre_hook(partial(keep_scale, layer)))

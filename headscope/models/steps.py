@@ -25,6 +25,11 @@ def marking_prompts(tokens: Tensor) -> Iterator[None]:
         PROMPT_TOKENS.reset(before)
 
 
+def is_watched(anatomy: Anatomy) -> bool:
+    """Whether a hook reads keyword arguments. Edits by position do, and count on one sequence to a row."""
+    return any(module._forward_pre_hooks_with_kwargs for module in anatomy.model.modules())
+
+
 @dataclass
 class Step:
     cached: int = 0  # columns before this pass's own
@@ -63,7 +68,7 @@ def following_steps(anatomy: Anatomy, step: Step) -> Iterator[None]:
         mask = given.get("attention_mask")
         if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
             raise ValueError(
-                "ablation by position needs a [batch, length] attention_mask, which a static cache replaces"
+                "an edit by position needs a [batch, length] attention_mask, which a static cache replaces"
             )
         step.mask = None if mask is None else mask.bool().cpu()
 

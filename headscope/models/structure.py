@@ -51,7 +51,7 @@ class Anatomy:
     @property
     def context(self) -> int | None:
         """The longest input that the model was built for."""
-        return self.max_length or getattr(self.config, "max_position_embeddings", None)
+        return self.max_length or _first(self.config, "max_position_embeddings", "n_positions") or None
 
 
 def is_transformers_model(model: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """What a model's tokens mean: its tokenizer, and its special ids."""
 
+import os
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -18,7 +19,7 @@ class Vocabulary:
 
     def __init__(self, anatomy: Anatomy, tokenizer: Any = None) -> None:
         self.anatomy = anatomy
-        self._given = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
+        self._given = load_tokenizer(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
 
     @cached_property
     def found_tokenizer(self) -> Any:

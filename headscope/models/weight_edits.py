@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from headscope.heads import Head
 from headscope.models.checkpoint import plain_name
+from headscope.models.patching import digest, under_edit
 from headscope.models.structure import unwrap
 from headscope.models.weight_layout import Layout, fuse, open_layout
 
@@ -34,10 +35,11 @@ def edited(model: nn.Module, layout: Layout, edits: Edits) -> Iterator[None]:
     # Of a wrapper and the module that it wraps, which share a plain name, the inner one comes last and stays.
     modules = {plain_name(name): module for name, module in unwrap(model).named_modules()}
     adapted = {plain_name(name) for name, module in unwrap(model).named_modules() if hasattr(module, "base_layer")}
-    with ExitStack() as undo:
+    sums = [(head, part, rows.double().square().sum().item()) for head in edits for part, rows in edits[head].items()]
+    with under_edit(unwrap(model), f"edited weights of {len(edits)} heads ({digest(sums)})"), ExitStack() as undo:
 
         def swap(name: str, attribute: str, value: object) -> None:
-            undo.callback(setattr, modules[name], attribute, getattr(modules[name], attribute))
+            undo.callback(_restore, modules[name], attribute, getattr(modules[name], attribute))
             setattr(modules[name], attribute, value)
 
         for layer in sorted({head.layer for head in edits}):
@@ -59,6 +61,13 @@ def edited(model: nn.Module, layout: Layout, edits: Edits) -> Iterator[None]:
                     if hasattr(modules[attention], attribute):
                         swap(attention, attribute, value)
         yield
+
+
+def _restore(module: nn.Module, attribute: str, original: object) -> None:
+    current = getattr(module, attribute)
+    if isinstance(original, Tensor) and (original.dtype, original.device) != (current.dtype, current.device):
+        original.data = original.data.to(current)  # the model was cast or moved inside the block
+    setattr(module, attribute, original)
 
 
 def _ungrouped(heads: int) -> dict[str, object]:

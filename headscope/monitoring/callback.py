@@ -1,6 +1,7 @@
 """Head scores during a run of transformers' Trainer."""
 
 import logging
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from headscope.arguments import whole_number
-from headscope.monitoring.history import ScoreHistory, log_head_scores, repeatable
+from headscope.monitoring.history import ScoreHistory, largest_values, log_head_scores, repeatable
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class HeadScoreCallback(TrainerCallback):
         self._scored: int | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **context: Any) -> None:
-        if len(self.history) and not state.global_step:
+        if len(self.history) and not (state.global_step and self._continues_history(state, context)):
             where = self.history.folder or "this callback"
             raise ValueError(f"{where} holds the head scores of another run; resume that run, or use a new one")
         self._score(state, context)  # bad options fail here, before any training
@@ -51,6 +52,18 @@ class HeadScoreCallback(TrainerCallback):
         # Early stopping decides after the step has ended. By on_train_end, the best checkpoint may have been loaded.
         if control.should_training_stop and self._scored != state.global_step:
             self._score_or_warn(state, context)
+
+    def _continues_history(self, state: Any, context: dict[str, Any]) -> bool:
+        """Whether the resumed run logged what the history holds, or holds the weights of one of its steps."""
+        now = log_head_scores(context["model"], state.global_step, None, self._batch, **self._options)
+        logged = {entry["step"]: entry for entry in state.log_history if now.keys() <= entry.keys()}
+        logged.setdefault(state.global_step, now)
+        matches = [
+            math.isclose(value, logged[step].get(name, math.nan), rel_tol=1e-3)
+            for step in logged.keys() & self.history.steps
+            for name, value in largest_values(self.history.at(step)).items()
+        ]
+        return bool(matches) and all(matches)
 
     def _score_or_warn(self, state: Any, context: dict[str, Any]) -> None:
         try:

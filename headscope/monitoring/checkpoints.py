@@ -17,7 +17,8 @@ from headscope.scoring import score_heads
 
 Source = str | os.PathLike[str]
 
-_STEP = re.compile(r"(?:step|checkpoint|ckpt|iter)[-_]?(\d+)(?![\da-z])", re.IGNORECASE)
+_MENTIONS_STEP = re.compile(r"(?:step|checkpoint|ckpt|iter)s?[-_=]?(?=\d)", re.IGNORECASE)
+_STEP = re.compile(rf"{_MENTIONS_STEP.pattern}(\d+)(?![\da-z]|[_.,]\d)", re.IGNORECASE)
 
 
 def score_checkpoints(
@@ -41,7 +42,7 @@ def score_checkpoints(
         batch, options: as for `score_heads`.
     """
     sources = _sources(checkpoints, revisions)
-    numbers = _steps([revision or Path(name).name for name, revision in sources], steps)
+    numbers = _steps([revision or _last_names(Path(name)) for name, revision in sources], steps)
     history = ScoreHistory(folder)
     if len(history):
         raise ValueError(
@@ -69,10 +70,10 @@ def _sources(checkpoints: Any, revisions: Any) -> list[tuple[Source, str | None]
             raise ValueError(f"{os.fspath(checkpoints)} is a folder, and only hub models have revisions")
         found = [(checkpoints, revision) for revision in revisions]
     elif single:
-        inside = [
-            path for path in Path(checkpoints).expanduser().glob("*/config.json") if _STEP.search(path.parent.name)
-        ]
-        found = [(path.parent, None) for path in sorted(inside)]
+        inside = sorted(path for path in Path(checkpoints).expanduser().glob("*") if _MENTIONS_STEP.search(path.name))
+        found = [(path, None) for path in inside if (path / "config.json").is_file()]
+        if not found and any((path / "adapter_config.json").is_file() for path in inside):
+            raise ValueError(f"{checkpoints} holds adapters; load each onto its base model and call log_head_scores")
     else:
         found = [(name, None) for name in checkpoints]
     if not found:
@@ -85,14 +86,29 @@ def _sources(checkpoints: Any, revisions: Any) -> list[tuple[Source, str | None]
     return found
 
 
+def _last_names(path: Path) -> str:
+    """A model may stand one folder below its step, as in checkpoint-500/hf."""
+    return (
+        "/".join(path.parts[-2:])
+        if _MENTIONS_STEP.search(path.parent.name) and not _STEP.search(path.name)
+        else path.name
+    )
+
+
 def _steps(names: list[str], given: Iterable[int] | None) -> list[int]:
     if given is not None:
         steps = [whole_number("a step", step, 0) for step in given]
+    elif any(map(_MENTIONS_STEP.search, names)):
+        steps = [_step_in(name) for name in names]
     else:
-        matches = [_STEP.search(name) for name in names]
-        if any(matches) and not all(matches):
-            raise ValueError(f"cannot tell the step of {names[matches.index(None)]!r} from its name; pass steps=")
-        steps = [int(match[1]) if match else index for index, match in enumerate(matches)]
+        steps = list(range(len(names)))
     if not len(names) == len(steps) == len(set(steps)):
         raise ValueError(f"the {len(names)} checkpoints need as many different steps, not {steps}; pass steps=")
     return steps
+
+
+def _step_in(name: str) -> int:
+    numbers = set(map(int, _STEP.findall(name)))
+    if len(numbers) != 1:
+        raise ValueError(f"cannot tell the step of {name!r} from its name; pass steps=")
+    return numbers.pop()

@@ -95,10 +95,14 @@ def _layout(scores: HeadScores) -> dict[str, Any]:
 
 
 @contextmanager
-def keeping_random_state(model: nn.Module) -> Iterator[None]:
+def keeping_random_state(model: nn.Module, batch: Any) -> Iterator[None]:
     """Even starting on a DataLoader draws a number, and a dataset may use Python's or NumPy's generator."""
     devices = {weight.device for weight in model.parameters() if weight.device.type not in ("cpu", "meta")}
+    sampler = getattr(getattr(batch, "batch_sampler", None), "sampler", getattr(batch, "sampler", None))
     with ExitStack() as stack:
+        for holder in (batch, sampler):
+            if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
+                stack.callback(generator.set_state, generator.get_state())
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(torch.random.fork_rng(devices, device_type=next(iter(devices), torch.device("cpu")).type))
@@ -128,10 +132,14 @@ def log_head_scores(
     if not isinstance(history, ScoreHistory | None):
         raise TypeError(f"history must be a headscope.ScoreHistory, not a {type(history).__name__}")
     options.setdefault("progress", False)
-    with keeping_random_state(model):
+    with keeping_random_state(model, batch):
         scores = score_heads(model, batch, **options)
     if history is not None:
         history.add(step, scores, overwrite=overwrite)
+    return largest_values(scores)
+
+
+def largest_values(scores: HeadScores) -> dict[str, float]:
     defined = {name: values[~values.isnan()] for name, values in scores.items()}
     return {f"heads/{name}": values.max().item() for name, values in defined.items() if len(values)}
 

@@ -1,7 +1,7 @@
 """Figures of results. Every function draws on `ax=`, or on a new pyplot figure, and returns the axes."""
 
 from headscope.plots.concepts import plot_decodability_effects, plot_layer_decodability
-from headscope.plots.curves import plot_decodability, plot_group_effects, plot_removal_curves
+from headscope.plots.curves import plot_decodability, plot_evaluation, plot_group_effects, plot_removal_curves
 from headscope.plots.dispatch import notebook_html, plot
 from headscope.plots.dispersion import plot_dispersion, plot_history
 from headscope.plots.heads import plot_head_values, plot_heads
@@ -16,6 +16,7 @@ __all__ = [
     "plot_decodability",
     "plot_decodability_effects",
     "plot_dispersion",
+    "plot_evaluation",
     "plot_group_effects",
     "plot_head_values",
     "plot_heads",

@@ -1,12 +1,13 @@
-"""Bars and curves: effects of groups of heads, removal curves and decodability."""
+"""Bars and curves: effects of groups of heads, removal curves, evaluations and decodability."""
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from headscope.ablation.effects import GroupEffects, RemovalCurves
 from headscope.concepts.neighbours import Decodability
-from headscope.plots.dispatch import plot
+from headscope.plots.dispatch import figure_html, notebook_html, plot
 from headscope.plots.style import COLOURS, GREY, axes_or_new, finish_chart, line_style, literal, whole_ticks
+from headscope.tasks.evaluation import Evaluation
 
 
 def _bars(ax: Axes | None, names: list[str], values: np.ndarray, text: str) -> Axes:
@@ -50,6 +51,22 @@ def plot_removal_curves(
     info = result.info
     x = f"heads removed ({info['mode']} ablation)"
     return finish_chart(ax, x, info["metric"], info["model"] if title is None else title)
+
+
+@plot.register(Evaluation)
+def plot_evaluation(result: Evaluation, *, title: str | None = None, ax: Axes | None = None) -> Axes:
+    """The accuracy and, where there is one, the mean probability of the answer."""
+    shares = {"accuracy": result.accuracy} | ({} if result.solutions else {"probability": result.probability})
+    ax = _bars(ax, list(shares), np.array(list(shares.values())), "{:.2f}")
+    if result.task.chance:
+        ax.axvline(result.task.chance, color="black", linestyle=":", label="chance")
+    ax.set(xlim=(0, 1.12), xticks=np.linspace(0, 1, 6))
+    return finish_chart(ax, f"mean of {len(result.task):,} examples", "", result.task.name if title is None else title)
+
+
+@notebook_html.register(Decodability)
+def _plot_if_possible(result: Decodability) -> str:
+    return figure_html(None, result) if result.overall.dim() > 1 else notebook_html.dispatch(object)(result)
 
 
 @plot.register(Decodability)

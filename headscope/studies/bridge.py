@@ -72,10 +72,13 @@ def match_heads(circuit: Circuit, settings: Settings, run: Run) -> dict[str, Any
 def measure(settings: Settings, run: Run) -> dict[str, Any]:
     circuit = find_circuit(run, settings)
     width = circuit.weights.d_model
-    limit = min(width, len(circuit.induction) * circuit.weights.d_head)
+    spanned = headscope.bridge_subspace(circuit.weights, circuit.induction, "all")
+    limit = spanned.shape[1]
     rank = settings.rank or min(max(50, 10 * (width // 200)), limit)
     ranks = sorted({rank, *(other for other in settings.ranks if other <= limit)})
-    bases = {"bridge": headscope.bridge_subspace(circuit.weights, circuit.induction, ranks[-1])}
+    if rank > limit:
+        raise ValueError(f"rank must be at most {limit} (the directions that the selected heads read), not {rank}")
+    bases = {"bridge": spanned}
     with run.seeded("random basis"):
         bases["random"] = torch.linalg.qr(torch.randn(width, rank)).Q
     tasks = {count: copying_task(run, settings, count) for count in (settings.sequences, settings.curve_sequences)}

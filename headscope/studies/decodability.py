@@ -57,14 +57,20 @@ PRESETS = {
 class Family:
     rules: list[str]  # without the null task
     make: Callable[..., tasks.Task]  # (rule, count, shots=, seed=)
+    make_for_tuning: Callable[..., tasks.Task]
 
 
 def make_family(name: str, settings: Settings, run: Run) -> Family:
     if name == "bitwise":
-        return Family(list(dict.fromkeys(settings.operators)), partial(tasks.bitwise, run.tokenizer))
-    sentences = None if settings.conllu_file is None else tasks.read_conllu(settings.conllu_file)
-    options: dict[str, Any] = {"sentences": sentences, "among": settings.parts, "longest": settings.longest}
-    return Family(list(dict.fromkeys(settings.parts)), partial(tasks.part_of_speech, run.tokenizer, **options))
+        make = partial(tasks.bitwise, run.tokenizer)
+        return Family(list(dict.fromkeys(settings.operators)), make, make)
+    tested = trained = None if settings.conllu_file is None else tasks.read_conllu(settings.conllu_file)
+    if tested is not None and name in (settings.tune or ()):  # no sentence of the file may serve for both
+        distinct = list({" ".join(word for word, _ in sentence): sentence for sentence in tested}.values())
+        tested, trained = distinct[::2], distinct[1::2]
+    make = partial(tasks.part_of_speech, run.tokenizer, among=settings.parts, longest=settings.longest)
+    rules: list[str] = list(dict.fromkeys(settings.parts))
+    return Family(rules, partial(make, sentences=tested), partial(make, sentences=trained))
 
 
 def survey(model: nn.Module, family: Family, shots: list[int], settings: Settings, run: Run) -> dict[str, Any]:
@@ -100,7 +106,7 @@ def patched(family: Family, rule: str, vector: list[float], layer: int, settings
 def training_data(family: Family, settings: Settings, run: Run) -> dict[str, Tensor]:
     """Fresh prompts of every task but the null one, with labels on each answer that follows a demonstration."""
     count = -(-(settings.steps + 1) * settings.batch // len(family.rules))
-    make = partial(family.make, count=count, seed=run.seed_for("fine-tuning"))
+    make = partial(family.make_for_tuning, count=count, seed=run.seed_for("fine-tuning"))
     *shorter, batch = (
         reduce(operator.add, (make(rule, shots=shots) for rule in family.rules)).batch
         for shots in range(1, settings.shots + 1)

@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ FORMAT = 1
 RECORD = "run.json"
 RESULTS = "results.json"
 CHECKPOINTS = "checkpoints"
+STAGE, TRAINING = ".stage.json", ".training.safetensors"  # the endings of the files in there
+_REPLACEMENT = ".replacement"
 
 
 def plain(value: Any, *, keep_nan: bool = False) -> Any:
@@ -47,39 +49,59 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 @contextmanager
-def claim_folder(folder: Path, record: dict[str, Any], *, overwrite: bool) -> Iterator[None]:
-    """Holds `folder` for the run that `record` describes. What the same run left there stays, to be resumed."""
+def claim_folder(folder: Path, record: dict[str, Any], *, overwrite: bool) -> Iterator[Path]:
+    """Holds `folder` for the run that `record` describes, and yields where to work. The same run's files stay.
+
+    A run that overwrites another works aside, and replaces it only once it has finished.
+    """
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file; the results need a folder")
-    if not (read_json(folder / RECORD) or read_json(folder / RESULTS)):
-        _refuse_foreign_files(folder)
+    _refuse_foreign_files(folder)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
         raise ValueError(f"another study is running in {folder}; wait for it or choose another folder") from None
     with lock:
-        if overwrite:
-            _clear(folder)
-        else:
+        place = folder / _REPLACEMENT if overwrite and _holds_work(folder) else folder
+        if place == folder:
             _refuse_other_run(folder, record)
-        write_json(folder / RECORD, record)
-        (folder / CHECKPOINTS).mkdir(exist_ok=True)
-        yield
+        elif place.exists() and read_json(place / RECORD) != record:
+            shutil.rmtree(place)
+        (place / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
+        write_json(place / RECORD, record)
+        try:
+            yield place
+        finally:
+            if not _holds_work(place):
+                _clear(place)
+        if place != folder:
+            _clear(folder)
+            (folder / CHECKPOINTS).mkdir(exist_ok=True)
+            for path in (place / RECORD, *_checkpoints(place), *place.glob("*.png"), place / RESULTS):
+                path.replace(folder / path.relative_to(place))
+            shutil.rmtree(place)
+
+
+def _checkpoints(folder: Path) -> list[Path]:
+    return [path for suffix in (STAGE, TRAINING) for path in (folder / CHECKPOINTS).glob(f"*{suffix}")]
+
+
+def _holds_work(folder: Path) -> bool:
+    return (folder / RESULTS).exists() or bool(_checkpoints(folder))
 
 
 def _refuse_foreign_files(folder: Path) -> None:
-    for path in (folder / RESULTS, folder / RECORD, folder / CHECKPOINTS, *folder.glob("*.png")):
-        if path.exists():
-            raise ValueError(f"{folder} holds {path.name}, which no study wrote; move it or choose another folder")
+    foreign = [path for path in (folder / RESULTS, folder / RECORD) if not read_json(path)]
+    if len(foreign) == 2:
+        foreign += [folder / CHECKPOINTS, *folder.glob("*.png")]
+    for path in filter(Path.exists, foreign):
+        raise ValueError(f"{folder} holds {path.name}, which no study wrote; move it or choose another folder")
 
 
 def _refuse_other_run(folder: Path, record: dict[str, Any]) -> None:
-    finished = (folder / RESULTS).exists()
-    if not finished and not any((folder / CHECKPOINTS).glob("[!.]*")):
-        return  # the earlier run ended before it had anything to keep
-    earlier = read_json(folder / (RESULTS if finished else RECORD))
-    if reason := _difference(earlier, record) if earlier else f"its {RESULTS} is unreadable":
+    earlier = read_json(folder / RESULTS) or read_json(folder / RECORD)
+    if earlier and _holds_work(folder) and (reason := _difference(earlier, record)):
         raise ValueError(
             f"{folder} holds other results ({reason}); choose another folder, or replace them with --overwrite "
             "(overwrite=True in Python)"
@@ -99,10 +121,9 @@ def _difference(earlier: dict[str, Any], record: dict[str, Any]) -> str | None:
 
 def _clear(folder: Path) -> None:
     """Removes what a study wrote, and nothing else."""
-    figures = (read_json(folder / RESULTS) or {}).get("figures", [])
-    if (folder / CHECKPOINTS).exists():
-        shutil.rmtree(folder / CHECKPOINTS)
-    for path in folder.glob("*.png"):
-        if path.name in figures:
-            path.unlink()
-    (folder / RESULTS).unlink(missing_ok=True)
+    names = (read_json(folder / RESULTS) or {}).get("figures", [])
+    figures = [path for path in folder.glob("*.png") if path.name in names]
+    for path in (folder / RESULTS, *figures, *_checkpoints(folder), folder / RECORD):
+        path.unlink(missing_ok=True)
+    with suppress(OSError):  # the user may keep files there too
+        (folder / CHECKPOINTS).rmdir()

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from headscope.studies.folder import write_json
+from headscope.studies.folder import STAGE, write_json
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Run:
 
     def stage(self, name: str, work: Callable[[], Any]) -> Any:
         """The value of `work()` as plain lists, dicts and numbers. It is kept, so a resumed run skips the work."""
-        path = self.checkpoints / f"{name}.json"
+        path = self.checkpoints / f"{name}{STAGE}"
         if not path.exists():
             with self.seeded("stage", name):
                 write_json(path, work(), keep_nan=True)

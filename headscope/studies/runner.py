@@ -60,12 +60,11 @@ def run_study(
             "device": device.type,
             "model": None if model is None else getattr(model, "name_or_path", None) or type(model).__name__,
             "settings": values,
-            "checksums": _checksums(model, values),
+            "checksums": _checksums(model, tokenizer, values),
             "versions": {"headscope": headscope.__version__},
         }
     )
-    folder = Path(out).expanduser()
-    with claim_folder(folder, record, overwrite=overwrite):
+    with claim_folder(Path(out).expanduser(), record, overwrite=overwrite) as folder:
         if finished := read_json(folder / RESULTS):
             logger.warning("%s already holds this run's results, so nothing ran", folder)
             return finished
@@ -107,11 +106,13 @@ def _load_model(name: str, model: Any, tokenizer: Any, device: torch.device) -> 
     return model, tokenizer
 
 
-def _checksums(model: nn.Module | None, settings: dict[str, Any]) -> dict[str, str]:
-    """Of the weights and the input files, which can change while their names stay."""
+def _checksums(model: nn.Module | None, tokenizer: Any, settings: dict[str, Any]) -> dict[str, str]:
+    """Of the weights, the vocabulary and the input files, which can change while their names stay."""
     sums = {name: _crc32([path.read_bytes()]) for name, path in settings.items() if isinstance(path, Path)}
     if model is not None:
         sums["weights"] = _crc32(p.detach().cpu().reshape(-1).view(torch.uint8).numpy() for p in model.parameters())
+    if tokenizer is not None:
+        sums["vocabulary"] = _crc32([repr(sorted(tokenizer.get_vocab().items())).encode()])
     return sums
 
 

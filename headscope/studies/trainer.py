@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from headscope.bema import BEMA
 from headscope.files import atomic_path
 from headscope.progress import progress_bar
-from headscope.studies.folder import plain
+from headscope.studies.folder import TRAINING, plain
 from headscope.studies.run import Run
 
 CHECKPOINT_SECONDS = 10.0
@@ -59,7 +59,7 @@ def train(
     """
     weights = {key: weight for key, weight in model.named_parameters() if weight.requires_grad}
     optimizer = torch.optim.AdamW(weights.values(), betas=recipe.betas, weight_decay=recipe.weight_decay, fused=True)
-    state = _State(run.checkpoints / f"{name}.safetensors", weights, optimizer, bema)
+    state = _State(run.checkpoints / f"{name}{TRAINING}", weights, optimizer, bema)
     done, curves = state.load() if state.path.exists() else (0, {})
 
     def record(step: int) -> None:

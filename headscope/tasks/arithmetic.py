@@ -104,6 +104,7 @@ def _problem(record: Any, place: str) -> dict[str, str]:
     texts = {key: text.strip() for key, text in fields.items() if isinstance(text, str) and text.strip()}
     if len(texts) < len(fields):
         raise ValueError(f'{place} must be an object with text under "question" and "answer"')
-    if final_number(texts["answer"]) is None:
+    match = _FINAL.search(texts["answer"])
+    if final_number(texts["answer"]) is None or re.match(r".*\d", texts["answer"][match.end() if match else 0 :]):
         raise ValueError(f"the answer of {place} must end with `#### NUMBER`, not with {texts['answer'][-30:]!r}")
     return texts

@@ -18,6 +18,7 @@ from headscope.models.residuals import editing_stream
 from headscope.models.structure import Anatomy
 from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
+from headscope.plottable import Plottable
 from headscope.progress import progress_bar
 from headscope.tasks.arithmetic import final_number, solution_ended
 from headscope.tasks.task import Task
@@ -26,7 +27,7 @@ _CACHED_TOKENS = 2**14  # in the KV cache of the prompts that are continued toge
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Evaluation:
+class Evaluation(Plottable):
     """Tensors run over the task's examples."""
 
     task: Task
@@ -85,8 +86,10 @@ def evaluate(
 def _check_fit(anatomy: Anatomy, task: Task) -> None:
     if anatomy.predicts_masked:
         raise ValueError(f"{anatomy.name} does not predict next tokens, which tasks need")
-    tokens = {token for prompt, answer, rivals in task.examples for part in (prompt, answer, *rivals) for token in part}
-    Vocabulary(anatomy).check(torch.tensor(list(tokens)))
+    vocabulary = Vocabulary(anatomy)
+    vocabulary.check(torch.tensor(task.token_ids))
+    if task.tokenizer is not None and task.tokenizer.name_or_path != anatomy.name:
+        task.check_tokenizer(vocabulary.found_tokenizer, anatomy.name)
     longest = max(len(prompt) + max(map(len, (answer, *rivals))) - 1 for prompt, answer, rivals in task.examples)
     if anatomy.max_length and longest > anatomy.max_length:
         raise ValueError(

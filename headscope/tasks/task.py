@@ -62,8 +62,21 @@ class Task:
             return NotImplemented
         if other.judging != self.judging:
             raise ValueError(f"{self.name} and {other.name} are judged differently, so evaluate them apart")
+        other.check_tokenizer(self.tokenizer, self.name)
         name = self.name if other.name == self.name else f"{self.name} + {other.name}"
         return dataclasses.replace(self, name=name, examples=(*self.examples, *other.examples))
+
+    @property
+    def token_ids(self) -> list[int]:
+        """Those that it uses, each once."""
+        return list({token for e in self.examples for part in (e.prompt, e.answer, *e.rivals) for token in part})
+
+    def check_tokenizer(self, tokenizer: Any, owner: str) -> None:
+        """Refuses one in which this task's ids stand for other tokens."""
+        if tokenizer is not None and self.tokenizer is not None and tokenizer is not self.tokenizer:
+            ids = self.token_ids
+            if tokenizer.convert_ids_to_tokens(ids) != self.tokenizer.convert_ids_to_tokens(ids):
+                raise ValueError(f"{self.name} was made with another tokenizer than that of {owner}; make it with that")
 
     def __repr__(self) -> str:
         return f"Task({self.name!r}, {len(self)} examples, judged by {self.judging!r})"

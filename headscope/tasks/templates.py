@@ -39,5 +39,7 @@ def check_template(template: Any, required: Iterable[str], optional: Iterable[st
 
 def few_shot(template: str, answer_field: str, shown: list[dict[str, str]], query: dict[str, str]) -> str:
     """The template filled in for each of `shown`, and then for the query as far as its answer."""
-    before_answer = template[: template.index(f"{{{answer_field}}}")]
+    before_answer, found, _ = template.partition(f"{{{answer_field}}}")
+    if not (found and any(name for _, name, _, _ in string.Formatter().parse(before_answer))):
+        raise ValueError(f"the template {template!r} must show what is asked, and then a plain {{{answer_field}}}")
     return "".join(template.format(**fields) for fields in shown) + before_answer.format(**query)

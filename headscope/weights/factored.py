@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from headscope.arguments import check_fits
+from headscope.heads import check_heads
 from headscope.plottable import Plottable
 from headscope.weights.checks import check_alike, check_floats
 from headscope.weights.linalg import SVD, as_batch, empty_svd, fill_svd
-from headscope_kernels.linalg import load_backend
+from headscope_kernels.linalg import load_backend, without_autocast
 from headscope_kernels.linalg.memory import allocate
 
 
@@ -43,6 +44,8 @@ class Factored(Plottable):
         return self.shape[0]
 
     def __getitem__(self, index: Any) -> "Factored":
+        if isinstance(index, list) and any(isinstance(each, str | tuple | list) for each in index):
+            raise TypeError("only a whole circuit, such as w.ov, takes a list of heads")
         index = (*(index if isinstance(index, tuple) else (index,)), slice(None), slice(None))
         if not any(each is ... for each in index):
             index = (*index[:-2], ..., *index[-2:])
@@ -51,6 +54,7 @@ class Factored(Plottable):
     def __repr__(self) -> str:
         return f"Factored({list(self.shape)})"
 
+    @without_autocast()
     def dense(self) -> Tensor:
         check_fits(f"a dense {list(self.shape)}", 4 * self.shape.numel(), "pick heads first, as in w.ov[5, 1].dense()")
         return self._map(lambda part: part.left @ part.right)
@@ -73,6 +77,7 @@ class Factored(Plottable):
 
         return self._map(values)
 
+    @without_autocast()
     def norm(self) -> Tensor:
         """The Frobenius norms, [...]."""
         return self._map(lambda part: torch.linalg.matrix_norm(r_factor(part.left) @ part.right))
@@ -110,6 +115,10 @@ class LayeredFactored(Factored):
     def __getitem__(self, index: Any) -> Factored:
         # The index is applied to the heads' numbers, which tells what to read.
         layers, heads = self._shape[:2]
+        if isinstance(index, str):
+            index = check_heads([index], layers, heads)[0]
+        elif isinstance(index, list) and any(isinstance(each, str | tuple | list) for each in index):
+            index = tuple(torch.tensor([check_heads([head], layers, heads)[0] for head in index]).T)
         chosen = torch.arange(layers * heads).view(layers, heads)[index]
         if chosen.dim() == 2 and chosen.numel() and (chosen // heads == chosen[:, :1] // heads).all():
             rows = chosen.tolist()

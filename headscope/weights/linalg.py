@@ -5,7 +5,7 @@ Results have the input's device and dtype (float32 for half precision) and carry
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,12 @@ class SVD(NamedTuple):
     U: Tensor  # [..., m, rank]
     S: Tensor  # [..., rank]
     Vh: Tensor  # [..., rank, n]
+
+    def plot(self, *args: Any, **options: Any) -> Any:
+        """The singular values, as by `headscope.plots.plot_spectra`."""
+        from headscope.plots import plot_spectra
+
+        return plot_spectra(self, *args, **options)
 
 
 def batched_svd(matrices: Tensor, rank: int | None = None, *, backend: str | None = None) -> SVD:

@@ -9,6 +9,7 @@ from torch import Tensor
 from headscope.heads import Head, HeadLike
 from headscope.progress import progress_bar
 from headscope.weights.circuits import HeadWeights, chosen_heads
+from headscope_kernels.linalg import without_autocast
 
 Heads = Iterable[HeadLike] | None
 Prepared = tuple[Tensor, ...]
@@ -44,7 +45,7 @@ def score_pairs(
     reader_groups = _by_layer(columns)
     writer_groups = [group for group in _by_layer(rows) if any(counts(group, each) for each in reader_groups)]
     total = sum(counts(writer, reader) for writer in writer_groups for reader in reader_groups)
-    with progress_bar("pairs of layers", "pair", total, show=progress) as bar, torch.autocast("cpu", enabled=False):
+    with progress_bar("pairs of layers", "pair", total, show=progress) as bar, without_autocast():
         for block in _blocks(writer_groups, prepare_writers):
             for reader in reader_groups:
                 if not counts(block[0][0], reader):

@@ -1,6 +1,7 @@
 """Circuits seen through the embedding and the unembedding: the direct path, which skips all other layers."""
 
 import functools
+import os
 from typing import Any, Literal
 
 import pandas as pd
@@ -13,9 +14,11 @@ from headscope.models.loading import load_tokenizer
 from headscope.progress import progress_bar
 from headscope.weights.checks import check_choice, check_count
 from headscope.weights.circuits import CIRCUITS, HeadWeights, check_weights, layer_circuit
+from headscope_kernels.linalg import without_autocast
 from headscope_kernels.linear import linear
 
 
+@without_autocast()
 def eigenvalue_copying_scores(weights: HeadWeights, *, centre: bool = True, progress: bool = True) -> Tensor:
     """The sum of the eigenvalues of W_E OV W_U over the sum of their moduli (Elhage et al. 2021), [layers, heads].
 
@@ -35,6 +38,7 @@ def eigenvalue_copying_scores(weights: HeadWeights, *, centre: bool = True, prog
     return torch.stack(scores).float()
 
 
+@without_autocast()
 def singular_tokens(
     weights: HeadWeights,
     head: HeadLike,
@@ -54,7 +58,8 @@ def singular_tokens(
     [(layer, index)] = check_heads([head], weights.layers, weights.heads)
     directions = check_count("directions", directions, min(weights.d_head, weights.d_model), "the size of a head")
     top = whole_number("top", top)
-    tokenizer = _find_tokenizer(weights.name) if tokenizer is None else tokenizer
+    if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
+        tokenizer = _find_tokenizer(weights.name) if tokenizer is None else load_tokenizer(tokenizer)
     u, s, vh = layer_circuit(weights, circuit, layer, [index])[0].svd(directions)
     if circuit == "OV":
         roles = {"reads": _on_tokens(weights, "E", u), "writes": _on_tokens(weights, "U", vh.T)}

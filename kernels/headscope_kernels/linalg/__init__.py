@@ -6,11 +6,22 @@ Each backend is a module with the same five functions; `reference` documents the
 
 import functools
 import importlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 BACKENDS = ("cpu", "reference")
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """An enclosing autocast would multiply weights in half precision."""
+    with ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 @functools.cache

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from headscope_kernels.linalg import without_autocast
+
 _ORTHONORMAL_WITHIN = 1e-3
 
 
@@ -34,6 +36,7 @@ def r_factor(matrices: Tensor) -> Tensor:
     return torch.linalg.qr(matrices.double(), mode="r").R.to(matrices.dtype)
 
 
+@without_autocast()
 def project(rows: Tensor, basis: Tensor, keep: bool) -> Tensor:
     """The part of rows [B, n, d] inside (keep) or outside the span of the orthonormal columns of basis [B, d, r]."""
     _require_finite(rows, basis)
@@ -44,6 +47,7 @@ def project(rows: Tensor, basis: Tensor, keep: bool) -> Tensor:
     return inside if keep else rows - inside
 
 
+@without_autocast()
 def principal_cosines(first: Tensor, second: Tensor) -> Tensor:
     """For all pairs of first [M, r, d] and second [N, s, d], whose rows are orthonormal or zero.
 
@@ -53,6 +57,7 @@ def principal_cosines(first: Tensor, second: Tensor) -> Tensor:
     return torch.linalg.svdvals(torch.einsum("ird,jsd->ijrs", first, second).double()).clamp(max=1).to(first.dtype)
 
 
+@without_autocast()
 def principal_angles(first: Tensor, second: Tensor) -> Tensor:
     """As `principal_cosines`, in radians, for orthonormal rows and r >= s.
 
