@@ -28,7 +28,7 @@ def positive_number(name: str, value: Any) -> float:
 
 def as_tensor(name: str, value: Any) -> Tensor:
     try:
-        return torch.as_tensor(value)
+        return value if isinstance(value, Tensor) else torch.as_tensor(value, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be a tensor or a list of numbers ({error})") from None
 

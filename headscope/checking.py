@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from headscope.devices import cpu_by_default
 from headscope.models.loading import ModelLike, as_model
 from headscope.patterns import Patterns
 from headscope.probes import repeated_tokens
@@ -39,6 +40,7 @@ class Check:
         )
 
 
+@cpu_by_default
 def check(model: ModelLike, *, stack: str | None = None, backend: str | None = None) -> Check:
     """Compares every head's pattern on two short sequences: fused and padded, against eager and unpadded."""
     model = as_model(model)

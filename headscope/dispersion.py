@@ -13,6 +13,7 @@ from headscope.batches.reading import read_batches
 from headscope.batches.sequences import MicroBatch, micro_batches
 from headscope.concepts.states import Layers, check_layers
 from headscope.definitions import unknown_score
+from headscope.devices import cpu_by_default
 from headscope.head_values import HeadValues, UnknownScore
 from headscope.heads import Head
 from headscope.models.calls import Call
@@ -111,6 +112,7 @@ class _Totals:
         self.measured[layer, : binned.shape[1]], self.causal = True, call.causal
 
 
+@cpu_by_default
 def dispersion_curves(
     model: ModelLike,
     batch: Any = None,

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headscope.arguments import whole_number
+from headscope.devices import cpu_by_default
 from headscope.models.loading import ModelLike
 from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
@@ -15,6 +16,7 @@ from headscope.models.tokens import Vocabulary
 _DEFAULT_LENGTH = 50
 
 
+@cpu_by_default
 def repeated_tokens(
     model: ModelLike,
     *,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from headscope.arguments import whole_number
+from headscope.devices import cpu_by_default
 from headscope.head_values import HeadValues
 from headscope.models.calls import Call
 from headscope.models.forward import Runner
@@ -46,6 +47,7 @@ class RetrievalScores(HeadValues):
         )
 
 
+@cpu_by_default
 def retrieval_scores(
     model: ModelLike,
     *,

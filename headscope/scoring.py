@@ -14,6 +14,7 @@ from headscope.batches.positions import column_mask
 from headscope.batches.reading import is_stream, read_batch, read_batches
 from headscope.batches.sequences import Batch, MicroBatch, TokenSequence, micro_batches
 from headscope.definitions import choose_scores
+from headscope.devices import cpu_by_default
 from headscope.distributed import score_shared
 from headscope.heads import HeadLike
 from headscope.models.forward import Runner
@@ -30,6 +31,7 @@ from headscope.tally import Places, Tally
 MAX_EXAMPLES = 1000
 
 
+@cpu_by_default
 def score_heads(
     model: ModelLike,
     batch: Any = None,

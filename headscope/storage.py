@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from headscope.devices import cpu_by_default
 from headscope.files import atomic_path
 from headscope.heads import Head
 from headscope.patterns import PatternMaps, TopKeys
@@ -44,6 +45,7 @@ def save(scores: HeadScores, path: str | os.PathLike[str]) -> None:
             raise OSError(f"cannot write {os.fspath(path)}: {error}") from error
 
 
+@cpu_by_default
 def load(path: str | os.PathLike[str]) -> HeadScores:
     """Reads what `HeadScores.save` wrote."""
     name = os.fspath(path)

@@ -10,12 +10,14 @@ from headscope.ablation.experiment import Experiment, Readings
 from headscope.ablation.metrics import MetricLike
 from headscope.ablation.replacement import Replacement
 from headscope.ablation.spec import ablated_positions
+from headscope.devices import cpu_by_default
 from headscope.models.forward import MODEL_LOCK
 from headscope.models.loading import ModelLike
 from headscope.models.projections import editing_heads, output_projections
 from headscope.progress import progress_bar
 
 
+@cpu_by_default
 def attribute_heads(
     model: ModelLike,
     batch: Any = None,

@@ -1,7 +1,7 @@
 """`headscope.ablate`: ablation during the user's own forward, backward and generate."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from headscope.ablation.replacement import Replacement, head_outputs, replace_he
 from headscope.ablation.spec import check_mask_rows, describe, head_mask, masked_layers
 from headscope.batches.positions import chosen_positions, is_mask
 from headscope.batches.sequences import Batch, micro_batches
+from headscope.devices import public_block
 from headscope.models.forward import IN_OUR_PASS, Runner
 from headscope.models.patching import under_edit
 from headscope.models.projections import editing_heads, output_projections
@@ -20,7 +21,7 @@ from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
 
 
-@contextmanager
+@public_block
 def ablate(
     model: nn.Module,
     heads: Any,

@@ -9,6 +9,7 @@ from headscope.ablation.experiment import Experiment
 from headscope.ablation.metrics import logit_difference, tokens_for
 from headscope.batches.reading import read_batch
 from headscope.batches.sequences import micro_batches
+from headscope.devices import cpu_by_default
 from headscope.head_values import HeadValues
 from headscope.models.calls import Call
 from headscope.models.forward import Runner
@@ -24,6 +25,7 @@ from headscope_kernels.linear import linear
 MAX_COPYING_LENGTH = 1024
 
 
+@cpu_by_default
 def direct_logit_attribution(
     model: ModelLike, batch: Any = None, right: Any = None, wrong: Any = None, *, at: Any = None, tokenizer: Any = None
 ) -> HeadValues:
@@ -58,6 +60,7 @@ def direct_logit_attribution(
     return HeadValues({"attribution": (total / experiment.count).float()}, experiment.info(metric="logit difference"))
 
 
+@cpu_by_default
 def copying_scores(model: ModelLike, batch: Any = None, *, tokenizer: Any = None) -> HeadValues:
     """`["copying"]` [layers, heads]: how far a head raises the logit of the token that it attends to most.
 

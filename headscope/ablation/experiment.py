@@ -13,6 +13,7 @@ from headscope.ablation.metrics import MetricLike, Reading, as_metric
 from headscope.batches.positions import chosen_positions
 from headscope.batches.reading import read_batch
 from headscope.batches.sequences import MicroBatch, micro_batches
+from headscope.devices import cpu_by_default
 from headscope.models.forward import Runner
 from headscope.models.loading import ModelLike
 from headscope.models.replay import Replay
@@ -115,6 +116,7 @@ class Experiment:
         return provenance(self.runner) | {"metric": self.metric.name, "positions_read": self.count, **settings}
 
 
+@cpu_by_default
 def evaluate(
     model: ModelLike, batch: Any = None, *, metric: MetricLike = "loss", at: Any = None, tokenizer: Any = None
 ) -> Tensor:

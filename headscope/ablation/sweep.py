@@ -13,6 +13,7 @@ from headscope.ablation.metrics import MetricLike
 from headscope.ablation.replacement import Replacement, replace_heads
 from headscope.ablation.spec import ablated_positions, head_mask, masked_layers
 from headscope.arguments import whole_number
+from headscope.devices import cpu_by_default
 from headscope.heads import Head, HeadLike, check_heads, rank_heads
 from headscope.models.forward import MODEL_LOCK
 from headscope.models.loading import ModelLike
@@ -21,6 +22,7 @@ from headscope.models.speedups import tokens_per_pass
 from headscope.progress import progress_bar
 
 
+@cpu_by_default
 def ablation_sweep(
     model: ModelLike,
     batch: Any = None,
@@ -64,6 +66,7 @@ def ablation_sweep(
     return HeadEffects(effect, clean, experiment.info(**info))
 
 
+@cpu_by_default
 def removal_curves(
     model: ModelLike,
     batch: Any = None,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from headscope.concepts.neighbours import Decodability, knn_decodability
 from headscope.concepts.states import Layers, Probe, check_layers
+from headscope.devices import cpu_by_default
 from headscope.models.loading import ModelLike
 from headscope.models.residuals import block_anatomy
 from headscope.provenance import provenance
@@ -54,6 +55,7 @@ def decoder_for(probe: Probe, labels: Any, neighbours: int) -> Callable[[Tensor]
     return decode
 
 
+@cpu_by_default
 def layer_decodability(
     model: ModelLike,
     batch: Any,

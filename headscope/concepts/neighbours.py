@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from headscope.arguments import integers
+from headscope.devices import cpu_by_default
 from headscope.plottable import Plottable
 
 _DISTANCES_AT_ONCE = 2**22
@@ -24,6 +25,7 @@ class Decodability(Plottable):
     chance: float  # the share of the commonest label
 
 
+@cpu_by_default
 def knn_decodability(
     states: Any, labels: Sequence[Hashable] | Tensor, *, neighbours: int = 10, groups: Any = None
 ) -> Decodability:

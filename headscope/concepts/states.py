@@ -12,6 +12,7 @@ from headscope.arguments import check_fits
 from headscope.batches.positions import column_mask, indexed_columns, is_mask, refuse_ambiguous
 from headscope.batches.reading import read_batch
 from headscope.batches.sequences import MicroBatch, micro_batches
+from headscope.devices import cpu_by_default
 from headscope.models.forward import Inputs, Runner
 from headscope.models.loading import ModelLike
 from headscope.models.residuals import block_anatomy, read_stream
@@ -146,6 +147,7 @@ def _places(slots: Tensor) -> tuple[Places, Tensor]:
     return (rows, columns), slots[rows, columns]
 
 
+@cpu_by_default
 def residual_states(
     model: ModelLike,
     batch: Any,

@@ -11,6 +11,7 @@ from headscope.ablation.replacement import Replacement, replace_heads
 from headscope.batches.sequences import MicroBatch
 from headscope.concepts.decoding import decoder_for
 from headscope.concepts.states import Places, Probe, one_layer
+from headscope.devices import cpu_by_default
 from headscope.head_values import HeadValues
 from headscope.heads import Head, HeadLike, check_heads
 from headscope.models.forward import MODEL_LOCK
@@ -40,6 +41,7 @@ class DecodabilityEffects(HeadValues):
         )
 
 
+@cpu_by_default
 def decodability_sweep(
     model: ModelLike,
     batch: Any,

@@ -1,7 +1,6 @@
 """Task vectors: a task's mean residual state, and patching one into the model's own forward pass."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from headscope.arguments import as_tensor
 from headscope.batches.positions import chosen_positions, is_mask
 from headscope.concepts.states import Probe, one_layer
+from headscope.devices import cpu_by_default, public_block
 from headscope.models.forward import IN_OUR_PASS
 from headscope.models.loading import ModelLike
 from headscope.models.patching import digest, under_edit
@@ -17,6 +17,7 @@ from headscope.models.residuals import block_anatomy, editing_stream
 from headscope.models.steps import Step, following_steps
 
 
+@cpu_by_default
 def task_vectors(
     model: ModelLike,
     batch: Any,
@@ -39,7 +40,7 @@ def task_vectors(
     return {name: states[indices].mean(0) for name, indices in members.items()}
 
 
-@contextmanager
+@public_block
 def patch_task_vector(
     model: nn.Module,
     vector: Tensor,

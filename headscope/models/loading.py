@@ -12,6 +12,8 @@ import transformers
 from safetensors import SafetensorError
 from torch import nn
 
+from headscope.devices import cpu_by_default
+
 ModelLike = nn.Module | str | os.PathLike[str]
 
 
@@ -46,6 +48,7 @@ def load_config(name: str | os.PathLike[str], revision: str | None = None) -> An
         raise ValueError(f"cannot load {os.fspath(name)!r} as a hub name or a model folder: {error}") from error
 
 
+@cpu_by_default
 def load_model(
     name: str | os.PathLike[str],
     *,

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from headscope.devices import cpu_by_default
 from headscope.models.structure import Anatomy
 
 _PROJECTION = re.compile(r"(attn|attention)\w*\.(\w+\.)*(o_proj|out_proj|c_proj|dense|out_lin|o|wo)$", re.IGNORECASE)
@@ -54,6 +55,7 @@ def editing_heads(projections: Mapping[int, nn.Module], anatomy: Anatomy, edit: 
     """Passes the input of each given projection through `edit`."""
     heads, reached = anatomy.heads, set()
 
+    @cpu_by_default
     def hook(layer: int, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         reached.add(layer)
         joined = args[0]

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from headscope.devices import cpu_by_default
 from headscope.models.forward import MODEL_LOCK, StopPass
 from headscope.models.loading import ModelLike, as_model
 from headscope.models.structure import Anatomy, describe_transformers_model, is_transformers_model, unwrap
@@ -49,6 +50,7 @@ def _largest_list(model: nn.Module) -> Any:
 def editing_stream(anatomy: Anatomy, layers: Iterable[int], edit: StreamEdit, *, first: bool = False) -> Iterator[None]:
     """Passes the output of each of these blocks through `edit`; with `first`, before any other hook sees it."""
 
+    @cpu_by_default
     def hook(layer: int, _block: nn.Module, _args: Any, output: Any) -> Any:
         stream = output[0] if isinstance(output, tuple | list) else output
         if not isinstance(stream, Tensor) or stream.dim() != 3:

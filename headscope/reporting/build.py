@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headscope.arguments import whole_number
 from headscope.definitions import DEFINITIONS
+from headscope.devices import cpu_by_default
 from headscope.files import check_writable
 from headscope.models.loading import ModelLike
 from headscope.models.survey import anatomy_of
@@ -27,6 +28,7 @@ from headscope.scoring import score_heads
 DEFAULT_TOKENS = 8192
 
 
+@cpu_by_default
 def report(
     model: ModelLike,
     text: Any = None,

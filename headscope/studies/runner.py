@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 import headscope
+from headscope.devices import cpu_by_default
 from headscope.files import atomic_path
 from headscope.models.loading import check_device, load_tokenizer
 from headscope.studies.catalog import STUDIES, import_study
@@ -26,6 +27,7 @@ from headscope.studies.settings import choose_settings
 logger = logging.getLogger(__name__)
 
 
+@cpu_by_default
 def run_study(
     name: str,
     out: str | os.PathLike[str],

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headscope.arguments import check_fits, whole_number
 from headscope.concepts.states import Layers, check_layers
+from headscope.devices import cpu_by_default
 from headscope.models.branches import Line, group_trees, grow_trees, run_trees
 from headscope.models.decoding import continue_greedily
 from headscope.models.forward import MODEL_LOCK, Runner
@@ -50,6 +51,7 @@ class Evaluation(Plottable):
         return f"{self.task.name}: accuracy {self.accuracy:.3f}{chance}{probability}, {len(self.task)} examples"
 
 
+@cpu_by_default
 def evaluate(
     model: ModelLike,
     task: Task,

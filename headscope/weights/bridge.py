@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from headscope.arguments import whole_number
+from headscope.devices import cpu_by_default
 from headscope.heads import Head, HeadLike, check_heads
 from headscope.weights.checks import check_choice, check_count
 from headscope.weights.circuits import CIRCUITS, HeadWeights, check_weights, layer_circuit
@@ -41,6 +42,7 @@ def select_heads(
 
 
 @without_autocast()
+@cpu_by_default
 def bridge_subspace(
     weights: HeadWeights, heads: Iterable[HeadLike], rank: int | Literal["all"] | None = None, *, circuit: str = "QK"
 ) -> Tensor:

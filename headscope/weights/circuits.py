@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
+from headscope.devices import cpu_by_default
 from headscope.heads import Head, HeadLike, check_heads
 from headscope.models.loading import ModelLike, check_device
 from headscope.models.weight_layout import PARTS, open_layout
@@ -142,6 +143,7 @@ class _Given:
         yield self.tensors[side]
 
 
+@cpu_by_default
 def head_weights(
     model: ModelLike,
     *,

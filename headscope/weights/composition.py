@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from headscope.devices import cpu_by_default
 from headscope.weights.checks import check_choice, check_count
 from headscope.weights.circuits import CIRCUITS, HeadWeights, check_weights, layer_circuit, pick_heads
 from headscope.weights.factored import r_factor
@@ -120,6 +121,7 @@ def subspace_baseline(weights: HeadWeights, rank: int = 10, *, seed: int = 0) ->
     return _baseline(weights, seed, functools.partial(subspace_scores, rank=rank))
 
 
+@cpu_by_default
 def _baseline(weights: HeadWeights, seed: int, score: Callable[..., Tensor]) -> float:
     check_weights(weights)
     shape = (4, 2, _BASELINE_HEADS, weights.d_model, weights.d_head)

@@ -6,10 +6,10 @@ share a KV head, the layer's KV heads are expanded for that time, so a KV cache 
 
 import random
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 
 from torch import Tensor, nn
 
+from headscope.devices import public_block
 from headscope.heads import Head, HeadLike, check_heads
 from headscope.models.weight_edits import editable_layout, edited, head_rows
 from headscope.weights.checks import check_choice, check_floats
@@ -19,7 +19,7 @@ from headscope.weights.linalg import project
 _SIDES = {"key": "K", "output": "O"}
 
 
-@contextmanager
+@public_block
 def project_heads(
     model: nn.Module, heads: Iterable[HeadLike], basis: Tensor, keep: bool = False, *, side: str = "key"
 ) -> Iterator[None]:
@@ -42,7 +42,7 @@ def project_heads(
         yield
 
 
-@contextmanager
+@public_block
 def shuffle_heads(
     model: nn.Module, heads: Iterable[HeadLike], circuit: str, *, inside: bool = True, seed: int = 0
 ) -> Iterator[dict[Head, Head]]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from headscope.arguments import check_fits
+from headscope.devices import cpu_by_default
 from headscope.heads import check_heads
 from headscope.plottable import Plottable
 from headscope.weights.checks import check_alike, check_floats
@@ -112,6 +113,7 @@ class LayeredFactored(Factored):
     def T(self) -> Factored:
         return LayeredFactored(lambda layer: self._layer(layer).T, self._shape)
 
+    @cpu_by_default
     def __getitem__(self, index: Any) -> Factored:
         # The index is applied to the heads' numbers, which tells what to read.
         layers, heads = self._shape[:2]

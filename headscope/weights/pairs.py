@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headscope.devices import cpu_by_default
 from headscope.heads import Head, HeadLike
 from headscope.progress import progress_bar
 from headscope.weights.circuits import HeadWeights, chosen_heads
@@ -24,6 +25,7 @@ class _Group(NamedTuple):
     places: Tensor  # in the caller's list
 
 
+@cpu_by_default
 def score_pairs(
     weights: HeadWeights,
     writers: Heads,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from headscope.arguments import whole_number
+from headscope.devices import cpu_by_default
 from headscope.heads import HeadLike, check_heads
 from headscope.models.loading import load_tokenizer
 from headscope.progress import progress_bar
@@ -19,6 +20,7 @@ from headscope_kernels.linear import linear
 
 
 @without_autocast()
+@cpu_by_default
 def eigenvalue_copying_scores(weights: HeadWeights, *, centre: bool = True, progress: bool = True) -> Tensor:
     """The sum of the eigenvalues of W_E OV W_U over the sum of their moduli (Elhage et al. 2021), [layers, heads].
 
@@ -39,6 +41,7 @@ def eigenvalue_copying_scores(weights: HeadWeights, *, centre: bool = True, prog
 
 
 @without_autocast()
+@cpu_by_default
 def singular_tokens(
     weights: HeadWeights,
     head: HeadLike,
