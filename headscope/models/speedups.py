@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from headscope_kernels.linear import PREFER_ONEDNN, linear
+from headscope_kernels.linear import EMULATED, PREFER_ONEDNN, linear
 
 _TANH_GELUS = {"NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation", "GELUTanh"}
 # Feed-forward layers that treat each token alone, so that a long sequence can pass through in pieces.
@@ -62,7 +62,7 @@ def faster_forwards(modules: list[nn.Module]) -> dict[nn.Module, Callable[..., A
         name = kind.__name__ if kind.__module__.startswith("transformers.") else None
         if "forward" in vars(module):
             continue
-        if (kind is nn.Linear or name == "Conv1D") and PREFER_ONEDNN:
+        if (kind is nn.Linear or name == "Conv1D") and (PREFER_ONEDNN or module.weight.dtype in EMULATED):
             forwards[module] = partial(_linear, module, name == "Conv1D")
         elif name in _TANH_GELUS:
             forwards[module] = _tanh_gelu

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from headscope.studies.copy_progress import MEASURES
 from headscope.studies.copying import ERRORS, PAPER, TINY, CopySettings, train_copier, transition_step
 from headscope.studies.figures import MARKERS, label, panels
+from headscope.studies.legend import legend_below
 from headscope.studies.run import Run
 from headscope.studies.settings import setting
 
@@ -46,4 +47,5 @@ def draw(results: dict[str, Any]) -> dict[str, Figure]:
     for marker, (key, name) in zip(MARKERS, ERRORS.items(), strict=False):
         final.plot(list(map(int, pools)), [curves[key][-1] for curves in pools.values()], marker=marker, label=name)
     label(final, "patterns in the pool", "top-1 error", "After training", xscale="log", ylim=(0, 1.02))
+    legend_below(progress, 4)
     return {"errors": errors, "progress": progress}
