@@ -62,9 +62,22 @@ def longest_for(route):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@given(data=st.data())
-def test_output_and_scores_are_as_exact_as_plain_torch(route, data):
-    operands, tokens, options, layout = data.draw(problems(longest_for(route)))
+def test_output_and_scores_are_as_exact_as_plain_torch(route):
+    misses = []
+
+    @given(problems(longest_for(route)))
+    def attempt(problem):  # a long run goes on past a miss, to list them all
+        try:
+            check_problem(route, *problem)
+        except AssertionError as error:
+            q = problem[0][0]
+            misses.append(f"{q.dtype} {list(q.shape)} {error}")
+
+    attempt()
+    assert not misses, "\n".join(misses)
+
+
+def check_problem(route, operands, tokens, options, layout):
     hostile = [inside_nan(x, *layout) for x in operands]
     for b, length in enumerate([] if options["lengths"] is None else options["lengths"]):
         for x in hostile:

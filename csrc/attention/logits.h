@@ -87,9 +87,9 @@ void load_queries(QueryBlock& block, const Logits& logits, int64_t sequence, int
   load_lanes<Words>(logits.q, block, 0, logits.q.shape[3], space, block.q);
 }
 
-// The factor from a tile's values to true logits. Plain dot products stay unscaled until the row's largest has
+// The factor from a tile's values to true logits. Without a bias they stay unscaled until the row's largest has
 // been subtracted, which saves a rounding where it would matter most.
-inline double tile_unit(const Logits& logits) { return logits.softcap || logits.bias.data ? 1 : logits.scale; }
+inline double tile_unit(const Logits& logits) { return logits.bias.data ? 1 : logits.scale; }
 
 // Fills space.tile from space.keys, which starts at keys.first. Rows up to a multiple of kRows are masked.
 template <class Words>
@@ -108,12 +108,12 @@ void compute_logits(const Logits& logits, const QueryBlock& block, Range keys, W
   }
   Floats* const flat = tile[0];
   if (logits.softcap) {
-    const float cap = logits.softcap, inner = logits.scale / logits.softcap;
-    for (int i = 0; i < count * kVectors; ++i) flat[i] = cap * tanh(flat[i] * inner);
+    const float cap = logits.softcap / logits.scale, inverse_cap = logits.scale / logits.softcap;
+    for (int i = 0; i < count * kVectors; ++i) flat[i] = soft_cap(flat[i], cap, inverse_cap);
   }
   if (logits.bias.data) {
     load_lanes<Float32Words>(logits.bias, block, keys.first, count, space, space.bias);
-    const float scale = logits.softcap ? 1 : logits.scale;
+    const float scale = logits.scale;
     const Floats* bias = space.bias[0];
     for (int i = 0; i < count * kVectors; ++i) flat[i] = flat[i] * scale + bias[i];
   }

@@ -69,12 +69,8 @@ HEADSCOPE_INLINE float sum_of_lanes(Floats x) {
 
 constexpr float kLowestExponent = -127;  // exp2 of this is exactly 0
 
-// 2^x = power * (1 + excess), for kLowestExponent <= x <= 0.
-struct Exp2Parts {
-  Floats power, fraction, slope;  // excess = fraction * slope
-};
-
-HEADSCOPE_INLINE Exp2Parts exp2_parts(Floats x) {
+// For kLowestExponent <= x <= 0.
+HEADSCOPE_INLINE Floats exp2(Floats x) {
   constexpr float kRound = 0x1.8p23f + 127;  // adding it leaves round(x) + 127 in the low bits
   const Floats rounded = x + kRound;
   const Floats f = x - (rounded - kRound);
@@ -85,25 +81,25 @@ HEADSCOPE_INLINE Exp2Parts exp2_parts(Floats x) {
   slope = slope * f + 5.550346151e-02f;
   slope = slope * f + 2.402264774e-01f;
   slope = slope * f + 6.931471825e-01f;
-  return {(Floats)((Bits)rounded << 23), f, slope};
-}
-
-HEADSCOPE_INLINE Floats exp2(Floats x) {
-  const Exp2Parts parts = exp2_parts(x);
-  return parts.power * (parts.fraction * parts.slope + 1.0f);
+  return (Floats)((Bits)rounded << 23) * (f * slope + 1.0f);
 }
 
 // The argument for exp2: -inf becomes finite, so that weight * exponent is 0 on masked keys. NaN stays NaN.
 HEADSCOPE_INLINE Floats bounded(Floats x) { return max(splat(kLowestExponent), x); }
 
-// With e = exp(-2|x|): (1 - e) / (1 + e) near 0, from expm1, and 1 - 2e / (1 + e) further out.
-HEADSCOPE_INLINE Floats tanh(Floats x) {
-  const Exp2Parts parts = exp2_parts(bounded(abs(x) * float(-2 * kLog2e)));
-  const Floats excess = parts.power * parts.fraction * parts.slope;
-  const Floats e = parts.power + excess;
-  const Ints far = abs(x) > 0.55f;
-  const Floats ratio = (far ? e + e : (1.0f - parts.power) - excess) / (1.0f + e);
-  return (Floats)((Bits)(far ? 1.0f - ratio : ratio) | ((Bits)x & 0x80000000));
+// cap * tanh(z / cap). Well under the cap it is z plus a small correction, so z is rounded only once.
+HEADSCOPE_INLINE Floats soft_cap(Floats z, float cap, float inverse_cap) {
+  const Floats x = z * inverse_cap, y = x * x;
+  Floats series = splat(-5.717042567e-03f);  // minimax fit of (tanh(x) / x - 1) / x^2 for |x| <= 5/8
+  series = series * y + 2.065058527e-02f;
+  series = series * y - 5.374349753e-02f;
+  series = series * y + 1.333149128e-01f;
+  series = series * y - 3.333328393e-01f;
+  const Floats near = z + z * (y * series);
+  const Ints far = abs(x) > 0.625f;
+  if (!any(far)) return near;
+  const Floats e = exp2(bounded(abs(x) * float(-2 * kLog2e)));
+  return far ? (Floats)((Bits)(cap - cap * ((e + e) / (1.0f + e))) | ((Bits)z & 0x80000000)) : near;
 }
 
 template <int First, size_t... I>

@@ -65,7 +65,7 @@ def plan(
     measured = allocate(request, q.shape[:3], k.shape[2], q.device)
     out = None if v is None else allocate_output(q, v, q.dtype)
     value_size = 1 if v is None else v.shape[3]
-    unit = logits.scale if logits.softcap is None and logits.bias is None else 1.0
+    unit = logits.scale if logits.bias is None else 1.0
     precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
     shared = {
         "Q": q,

@@ -179,7 +179,7 @@ def rows_kernel(
         )  # fmt: skip
 
     acc, m_i, l_i, exponents, distance, copies, successors, argmax = state
-    unit = scale if softcap is None and Bias is None else 1.0
+    unit = scale if Bias is None else 1.0
     total = _denominator(m_i, l_i, Sinks, head, unit)
     shift, inverse = shift_for(m_i), tl.where(real, tl.div_rn(zeros + 1, total), 0.0)
     at = (sequence.to(tl.int64) * heads + head) * length + rows  # into [B, H, T]

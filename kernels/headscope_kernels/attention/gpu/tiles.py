@@ -37,13 +37,14 @@ def hull(first, stop):
 
 
 @triton.jit
-def tanh(x):
-    """A minimax polynomial near 0, where 1 - 2e / (1 + e) with e = exp(-2|x|) would cancel."""
+def soft_cap(z, cap, inverse_cap):
+    """cap * tanh(z / cap). Well under the cap it is z plus a minimax correction, so z is rounded only once."""
+    x = (z * inverse_cap).to(tl.float32)
     e = tl.exp2(tl.abs(x) * (-2 * LOG2E))
-    far = 1 - 2 * e / (1 + e)
+    far = cap - cap * (2 * e / (1 + e))
     y = tl.minimum(x * x, 1.0)
-    near = x + x * y * (-0.33333318 + y * (0.133326016 + y * (-0.0538538482 + y * (0.0210777146 + y * -0.00628240653))))
-    return tl.where(tl.abs(x) < 0.55, near, tl.where(x < 0, -far, far))
+    series = -0.3333328393 + y * (0.1333149128 + y * (-0.05374349753 + y * (0.02065058527 + y * -0.005717042567)))
+    return tl.where(tl.abs(x) > 0.625, tl.where(x < 0, -far, far).to(z.dtype), z + z * (y * series))
 
 
 @triton.jit
@@ -59,13 +60,11 @@ def compute_logits(q, rows, real, keys, valid, source, HEAD: tl.constexpr, PRECI
     else:
         s = tl.dot(q, tl.trans(k), input_precision=PRECISION)
     if softcap is not None:
-        s = softcap * tanh((s * (scale / softcap)).to(tl.float32))
-    elif Bias is not None:
-        s = s * scale
+        s = soft_cap(s, softcap / scale, scale / softcap)
     if Bias is not None:
         offsets = rows.to(tl.int64)[:, None] * bias_strides[2] + keys.to(tl.int64)[None, :] * bias_strides[3]
         inside = real[:, None] if valid is None else real[:, None] & valid[None, :]
-        s += tl.load(Bias + bias_offset + offsets, mask=inside, other=0.0).to(s.dtype)
+        s = s * scale + tl.load(Bias + bias_offset + offsets, mask=inside, other=0.0).to(s.dtype)
     return s.to(tl.float32)
 
 
