@@ -87,7 +87,9 @@ def test_batched_svd(benchmark, shape, dtype, tool):
 
 @pytest.mark.parametrize("tool", ["headscope", "torch"])
 @pytest.mark.parametrize("keep", [True, False], ids=["keep", "remove"])
-@pytest.mark.parametrize(("shape", "rank"), [((1, 64, 768), 50), ((36, 64, 768), 50), ((32, 128, 4096), 200)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "rank"), [((1, 4, 768), 50), ((1, 64, 768), 50), ((36, 64, 768), 50), ((32, 128, 4096), 200)], ids=str
+)
 def test_projection(benchmark, shape, rank, keep, tool):
     torch.manual_seed(0)
     rows, basis = torch.randn(shape), torch.linalg.qr(torch.randn(shape[-1], rank)).Q.contiguous()

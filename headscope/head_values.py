@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from headscope.definitions import unknown_score
@@ -74,7 +75,7 @@ class HeadValues(Mapping[str, Tensor], Plottable):
         lines = {}
         for name, values in self.items():
             for label, largest in ({"highest ": True, "lowest ": False} if (values < 0).any() else {"": True}).items():
-                ranked = rank_heads(values, count, largest=largest)
+                ranked = rank_heads(values.where((values < 0) != largest, torch.nan), count, largest=largest)
                 cells = [f"{head!r:>5} {values[head]:<7.{3 if abs(values[head]) < 100 else 1}f}" for head in ranked]
                 lines[label + name] = f"none: {self.why_missing(name)}" if values.isnan().all() else " ".join(cells)
         width = max(map(len, lines), default=0)

@@ -51,6 +51,9 @@ def test_check_and_ablate(folder, capsys):
     effect = json.loads(run(capsys, "ablate", folder, "--heads", "1.2", "--json")[1])["effect"]
     probe = headscope.repeated_tokens(folder, sequences=4, length=25)
     assert effect == headscope.ablation_sweep(folder, probe, heads=[(1, 2)], at=slice(26, None)).to_dict()["effect"]
+    together = json.loads(run(capsys, "ablate", folder, "--together", "1.2", "0.1", "--json")[1])
+    expected = headscope.ablation_sweep(folder, probe, groups=[["1.2", "0.1"]], at=slice(26, None))
+    assert together == {"1.2 0.1": expected.effect.item()}
     assert "first order" in run(capsys, "ablate", folder, "--estimate")[1]
 
 

@@ -39,6 +39,10 @@ class GroupEffects(Plottable):
         """One group's effect by its name, or all of them as "effect"."""
         return self.effect if key == "effect" else dict(zip(self.groups, self.effect, strict=True))[key]
 
+    def to_dict(self) -> dict[str, float]:
+        """Each group's effect by its name, ready for JSON."""
+        return dict(zip(map(str, self.groups), self.effect.tolist(), strict=True))
+
     def __repr__(self) -> str:
         lines = [f"  {name}: {effect:+.4f}" for name, effect in zip(self.groups, self.effect.tolist(), strict=True)]
         return "\n".join([f"{self.info['model']}: change in {self.info['metric']} from {self.clean:.4f}", *lines])

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mode", default="zero", choices=["zero", "mean"], help="what a head writes (default: zero)")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--heads", nargs="+", metavar="L.H", help="sweep only these, such as 5.1 6.9")
+    which.add_argument("--together", nargs="+", metavar="L.H", help="ablate these at once, as one group")
     which.add_argument("--estimate", action="store_true", help="estimate all effects from one backward pass")
     options.add_output_options(parser)
 
@@ -37,7 +38,9 @@ def run(args: argparse.Namespace) -> None:
         settings |= {"batch": windows}
     if args.estimate:
         effects = headscope.attribute_heads(model, **settings)
+    elif args.together:
+        effects = headscope.ablation_sweep(model, groups={" ".join(args.together): args.together}, **settings)
     else:
         effects = headscope.ablation_sweep(model, heads=args.heads, **settings)
     note = windows.summary() if windows else "read on the second copy of repeated random tokens; --text takes your own"
-    options.print_result(args, effects, effects.table(args.top), note)
+    options.print_result(args, effects, repr(effects) if args.together else effects.table(args.top), note)

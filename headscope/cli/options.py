@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import argparse
+import gc
 import itertools
 import json
 import sys
@@ -23,11 +24,17 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(args: argparse.Namespace) -> Any:
-    import torch
+    gc.disable()  # importing torch and transformers makes many lasting objects, which it would scan again and again
+    try:
+        import torch
 
-    import headscope
+        import headscope
 
-    return headscope.load_model(args.model, device=args.device, dtype=getattr(torch, args.dtype))
+        model = headscope.load_model(args.model, device=args.device, dtype=getattr(torch, args.dtype))
+        gc.freeze()
+        return model
+    finally:
+        gc.enable()
 
 
 def add_stack_option(parser: argparse.ArgumentParser) -> None:

@@ -44,11 +44,11 @@ def run(args: argparse.Namespace) -> None:
 @contextmanager
 def _torchrun(args: argparse.Namespace) -> Iterator[int | None]:
     """This process's rank under torchrun, where each takes a GPU of its own; else None."""
-    import torch.distributed as dist
-
-    if not dist.is_torchelastic_launched():
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
         yield None
         return
+    import torch.distributed as dist
+
     if args.device == "cuda":
         args.device = f"cuda:{os.environ['LOCAL_RANK']}"
     dist.init_process_group("gloo")  # the ranks exchange only their totals
