@@ -116,6 +116,13 @@ assert not {"triton", "matplotlib", "transformers"} & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
 
 
+def test_a_fault_after_loading_takes_one_line_of_a_real_process(folder):
+    command = [sys.executable, "-m", "headscope", "ablate", folder, "--heads", "99.0"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert "unknown head 99.0" in done.stderr
+
+
 def test_torchrun_shares_the_work_and_prints_once(folder):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     out = subprocess.check_output(

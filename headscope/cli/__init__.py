@@ -4,8 +4,6 @@ Those modules import torch only inside `run`, so that `--help` answers at once.
 """
 
 import argparse
-import atexit
-import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -40,7 +38,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     args = parser.parse_args(words)
-    atexit.register(gc.freeze)  # spares the last collection, over all that was imported
     try:
         args.run(args)
     except (ValueError, TypeError, OSError, ImportError) as error:

@@ -30,9 +30,7 @@ def load_model(args: argparse.Namespace) -> Any:
 
         import headscope
 
-        model = headscope.load_model(args.model, device=args.device, dtype=getattr(torch, args.dtype))
-        gc.freeze()
-        return model
+        return headscope.load_model(args.model, device=args.device, dtype=getattr(torch, args.dtype))
     finally:
         gc.enable()
 
