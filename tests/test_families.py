@@ -14,6 +14,7 @@ from tiny import DECODERS, ENCODER_DECODERS, ENCODERS, WIDTH, build, random_ids,
 
 SEQUENCES = [random_ids(length, seed=length) for length in (23, 9, 1, 17)]
 EAGER_ONLY = {"falcon_alibi", "gpt_neo", "bloom", "mpt"}
+JOINED_LATER = {"gptj", "falcon", "falcon_grouped"}  # not yet on the attention interface in transformers 5.17
 SMALL = {"intermediate_size": 32, "num_key_value_heads": 2, "max_position_embeddings": 64}
 
 
@@ -21,10 +22,11 @@ SMALL = {"intermediate_size": 32, "num_key_value_heads": 2, "max_position_embedd
 def test_scores_match_eager_attention_padded_on_either_side(name):
     model = tiny_model(name)
     expected = eager_scores(model, SEQUENCES)
+    off_interface = name in JOINED_LATER and not model._can_set_attn_implementation()
     for side in ("left", "right"):
         scores = headscope.score_heads(model, padded(SEQUENCES, side, 26))
         assert_scores(scores, expected)
-        assert scores.backend == ("eager" if name in EAGER_ONLY else "cpu")
+        assert scores.backend == ("eager" if name in EAGER_ONLY or off_interface else "cpu")
     assert_scores(headscope.score_heads(model, SEQUENCES, backend="eager"), expected)
 
 
