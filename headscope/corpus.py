@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,7 +98,7 @@ def _table(lines: Iterator[str], path: Path, column: str) -> Iterator[str]:
         for row in rows:
             filled = [cell.strip().removeprefix("\ufeff") for cell in row]
             if any(filled) and filled != [name.strip() for name in header]:  # joined files repeat their header
-                if len(header) == 1 and not widths and len(_naming(row[0], column)[0]) > 1:
+                if len(header) == 1 and not widths and column in re.split(f"[{_DELIMITERS}]", row[0]):
                     raise ValueError(f"{path}: lines {skipped} and {start} both name {column!r}; keep only the header")
                 widths.add(max(len(row), len(header)))
                 shifted = len(widths) > 1 and index < len(header) - 1  # into a last column that is often empty
@@ -107,7 +108,7 @@ def _table(lines: Iterator[str], path: Path, column: str) -> Iterator[str]:
                         f"{path}, line {start}: {count} fields under {len(header)} columns; "
                         f"quote text that holds {delimiter!r}"
                     )
-                if delimiter == "\t" and any("\t" in cell.partition("\n")[2] for cell in row):
+                if delimiter == "\t" and _holds_whole_rows(row):
                     raise csv.Error("a quote runs on into other rows")
                 yield row[index]
             start = skipped + rows.line_num + 1
@@ -117,6 +118,12 @@ def _table(lines: Iterator[str], path: Path, column: str) -> Iterator[str]:
             f"{path}, line {start}: {reason}. A field that begins with a quote must end with one, and have the quotes "
             "inside it doubled; or save the texts as .jsonl"
         ) from None
+
+
+def _holds_whole_rows(row: list[str]) -> bool:
+    """Whether each line of a tab-separated record is a row by itself, as where a stray quote has joined several."""
+    lines = "\t".join(row).split("\n")
+    return len(lines) > 1 and all(line.count("\t") == len(row) - 1 and line[:1] != "\t" for line in lines)
 
 
 def _naming(line: str, column: str) -> tuple[list[str], list[int], str]:
@@ -139,8 +146,12 @@ def _find_header(lines: Iterator[str], path: Path, column: str) -> tuple[int, li
             raise ValueError(f"{path}, line {number}: {len(matches)} columns are named {column!r}")
         if matches:
             titles = (next(csv.reader([title], delimiter=delimiter), []) for title in above)
-            if len(header) > 1 and any(sum(map(bool, title)) >= len(header) for title in titles):
-                break  # a full row stands above, so this is a row of data
+            fields = max((sum(bool(cell[:1].strip()) for cell in title) for title in titles), default=0)
+            if fields >= len(header) > 1:  # a comma in a title has a space after it
+                raise ValueError(
+                    f"{path} has no column {column!r} in its first full row, though line {number} names it; "
+                    f"it begins {above[0][:100]!r}. Name another column, or remove the lines above the header"
+                )
             return number, header, matches[0], delimiter if len(header) > 1 else "\x1f"  # nothing splits one column
         above += [line.strip()[:10_000]] * bool(line.strip())
     first = above[0][:100] if above else ""

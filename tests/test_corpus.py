@@ -149,3 +149,15 @@ def test_two_ranks_give_the_result_of_one(tmp_path):
         assert [p[:2] for p in scores.examples("entropy", "1.1")] == [
             p[:2] for p in expected.examples("entropy", "1.1")
         ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "text"),
+    [
+        ("a.tsv", 'id\ttext\n1\t"def f():\n\treturn 1"\n', "def f():\n\treturn 1"),
+        ("a.csv", 'text\n"Audio, text, and video"\n', "Audio, text, and video"),
+        ("a.csv", "Reviews, March\nid,text\n1,hello\n", "hello"),
+    ],
+)
+def test_tables_that_only_look_faulty(tmp_path, name, content, text):
+    assert read(tmp_path, name, content) == [text]

@@ -164,7 +164,14 @@ def test_a_loaders_own_generator_is_left_as_it_was():
 
 @pytest.mark.parametrize(
     ("name", "step"),
-    [("checkpoint-500/hf", 500), ("a/step=7", 7), ("step_10_000", None), ("iter2_step500", None), ("step1k", None)],
+    [
+        ("checkpoint-500/hf", 500),
+        ("a/step=7", 7),
+        ("step100_2024-05-01", 100),
+        ("step_10_000", None),
+        ("iter2_step500", None),
+        ("step1k", None),
+    ],
 )
 def test_a_step_is_read_from_a_name_only_if_it_is_plain(name, step, monkeypatch):
     monkeypatch.setattr("headscope.monitoring.checkpoints.load_config", lambda *_: None)

@@ -239,3 +239,17 @@ def test_the_sweep_survives_a_late_fall_back_to_eager_attention():
     attention.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"tilt": 2}), with_kwargs=True)
     found = headscope.ablation_sweep(model, SEQUENCES, heads=["1.1", "2.2"])["effect"]
     torch.testing.assert_close(found, expected, equal_nan=True)
+
+
+@torch.no_grad()
+def test_an_enclosing_ablation_and_the_users_hooks_act_as_in_the_models_own_pass():
+    model, ids = tiny_model("gpt2"), random_ids(4, 12)
+    batch = {"input_ids": ids, "labels": ids.where(torch.arange(12) >= 6, -100)}
+    model.transformer.h[1].register_forward_hook(lambda _, args, out: out.index_fill(1, torch.tensor([10]), 1.0))
+    for positions in (slice(4, None), torch.arange(4, 8), ids == 50):
+        with headscope.ablate(model, ["0.1", "0.2"], positions=positions):
+            expected = model(**batch).loss
+        if getattr(positions, "ndim", 1) == 1:
+            with headscope.ablate(model, ["0.1", "0.2"], positions=positions):
+                assert headscope.evaluate(model, batch).nanmean() == near(expected)
+    assert headscope.evaluate(model, batch).nanmean() == near(expected)  # the mask picked nothing

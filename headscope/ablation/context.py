@@ -79,7 +79,7 @@ def ablate(
             exits.enter_context(following_steps(anatomy, step))
         exits.enter_context(editing_heads({layer: projections[layer] for layer in layers}, anatomy, edit))
         yield
-    if picked == {False}:
+    if picked == {False} and not is_mask(positions):
         raise ValueError("positions picked no real token of any prompt, so nothing was ablated")
 
 

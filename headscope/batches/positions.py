@@ -53,7 +53,7 @@ def refuse_ambiguous(name: str, positions: Any, real: Tensor) -> None:
     indices, (rows, width) = as_tensor(name, positions), real.shape
     if indices.shape == (width,) and width > 2 and ((indices == 0) | (indices == 1)).all():
         raise ValueError(f"{name} looks like a mask of 0 and 1; pass a mask as booleans, with .bool()")
-    if indices.shape == (rows,) and rows > 1 and hasattr(positions, "tolist"):
+    if indices.shape == (rows,) and rows > 1 and hasattr(positions, "tolist") and (indices.diff() != 1).any():
         raise ValueError(
             f"{name} has as many indices as the batch has rows. For one column in each row, pass the mask "
             f"torch.arange({width}) == {name}[:, None]; for the same indices in every row, pass a list"

@@ -30,8 +30,8 @@ class TokenSequence:
 
     @property
     def prompt(self) -> Tensor:
-        """[n] booleans: the tokens before the first label; all of them, where the labels leave no token out."""
-        if self.labels is None or (self.labels[1:] >= 0).all() or self.labels[0] >= 0:
+        """[n] booleans: the tokens before the first label. Where at most a BOS is unlabelled there, all tokens."""
+        if self.labels is None or (self.labels[:2] >= 0).any():
             return torch.ones(len(self), dtype=torch.bool)
         return (self.labels >= 0).cumsum(0) == 0
 

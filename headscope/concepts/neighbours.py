@@ -72,7 +72,7 @@ def _nearest(cloud: Tensor, groups: Tensor, count: int) -> Tensor:
 
 
 def _check_votes(classes: Tensor, groups: Tensor, neighbours: int) -> None:
-    """Refuses a vote that many points would lose however well they stand apart."""
+    """Refuses a vote that many points could lose however well they stand apart."""
     if groups.shape != classes.shape:
         raise ValueError(f"groups must hold one integer for each of the {len(classes)} points")
 
@@ -84,7 +84,7 @@ def _check_votes(classes: Tensor, groups: Tensor, neighbours: int) -> None:
     most = min(2 * allies - 1, len(groups) - int(sizes(groups).max()))
     if neighbours > most:
         raise ValueError(
-            f"some labels have too few prompts to win a vote of {neighbours} neighbours; pass more of each"
+            f"some labels have too few prompts for a majority among {neighbours} neighbours; pass more of each"
             + f", or neighbours={most} or fewer" * (most > 0)
         )
 

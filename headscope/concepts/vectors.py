@@ -14,7 +14,7 @@ from headscope.models.forward import IN_OUR_PASS
 from headscope.models.loading import ModelLike
 from headscope.models.patching import digest, under_edit
 from headscope.models.residuals import block_anatomy, editing_stream
-from headscope.models.steps import Step, following_steps
+from headscope.models.steps import BEFORE_LABELS, Step, following_steps
 
 
 @cpu_by_default
@@ -53,7 +53,7 @@ def patch_task_vector(
     """Within the block, the residual state after that block is replaced by `vector` at the prompt's last token.
 
     It applies to your own forward and `generate`, and to headscope's calls. Tokens that `generate` adds through its
-    cache are left alone, as are the answers in `tasks.evaluate`.
+    cache are left alone, as are the answers in `tasks.evaluate`, and in a labelled batch that headscope reads.
 
     Args:
         vector: [width], or [B, width] with one for each row.
@@ -76,7 +76,8 @@ def patch_task_vector(
             )
         if vectors.shape not in (stream.shape[2:], stream.shape[::2]):
             raise ValueError(f"vector has shape {list(vectors.shape)}, but the states are {list(stream.shape[::2])}")
-        chosen = chosen_positions("at", at, step.prompt(stream))
+        labelled = BEFORE_LABELS.get()
+        chosen = chosen_positions("at", at, step.prompt(stream) if labelled is None else labelled)
         if not is_mask(at) and not chosen.any(1).all():
             raise ValueError(
                 f"at={at!r} picks no token of row {int(chosen.any(1).byte().argmin())}, which is too short"

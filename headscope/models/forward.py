@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,7 +17,7 @@ from headscope.models.interception import Interception
 from headscope.models.interface import OFF_INTERFACE, fused_attention, implementation
 from headscope.models.patching import evaluating, replaced, uncompiled
 from headscope.models.speedups import faster_forwards
-from headscope.models.steps import marking_prompts
+from headscope.models.steps import BEFORE_LABELS, marking_prompts
 from headscope.models.structure import Anatomy
 from headscope_kernels.attention import BACKENDS
 
@@ -26,7 +26,7 @@ MODEL_LOCK = threading.RLock()
 IN_OUR_PASS = ContextVar("IN_OUR_PASS", default=False)  # where rows are sorted, split and padded anew
 
 # A model's keyword arguments, padded on the right, with an attention mask. Where answers follow the prompts,
-# "prompt_mask" tells edits by position which is which.
+# "prompt_mask" tells a patch which is which.
 Inputs = dict[str, Tensor]
 Observer = Callable[[int, Call], None]
 
@@ -50,7 +50,7 @@ def prepared(model: nn.Module) -> Iterator[list[nn.Module]]:
 def call_model(anatomy: Anatomy, module: nn.Module, inputs: Inputs) -> Any:
     device, inputs = anatomy.device, dict(inputs)
     prompts = inputs.pop("prompt_mask", None)
-    with nullcontext() if prompts is None or anatomy.predicts_masked else marking_prompts(prompts):
+    with marking_prompts(None if anatomy.predicts_masked else prompts, BEFORE_LABELS):
         if anatomy.config is None:
             return module(inputs["input_ids"].to(device))
         skipped = {"use_cache": False, "output_attentions": False, "output_hidden_states": False}

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from headscope.models.forward import MODEL_LOCK, Inputs, Runner, StopPass
 from headscope.models.patching import replaced
-from headscope.models.steps import is_watched
 
 _LOGITS_PER_CHUNK = {"cpu": 8_000_000}  # just under the size above which malloc maps fresh pages for every tensor
 _LOGITS_PER_CHUNK_ELSEWHERE = 2**27
@@ -40,7 +39,7 @@ class Replay:
         logits = _LOGITS_PER_CHUNK.get(anatomy.device.type, _LOGITS_PER_CHUNK_ELSEWHERE)
         fewest, most = _CHUNK_POSITIONS
         self.chunk = min(max(logits // (anatomy.vocabulary or 50_000), fewest), most)  # positions unembedded at once
-        if last is None and anatomy.model not in _VERIFIED and not is_watched(anatomy):
+        if last is None and anatomy.model not in _VERIFIED and not _is_hooked(anatomy.model):
             self._verify()
             _VERIFIED.add(anatomy.model)
 
@@ -118,6 +117,11 @@ class Replay:
         stubs = {block: partial(skip, index == count - 1) for index, block in enumerate(self._blocks[:count])}
         with MODEL_LOCK, replaced("_compiled_call_impl", stubs):
             yield
+
+
+def _is_hooked(model: nn.Module) -> bool:
+    """A hook may count on the shape of the user's batch, so it must not see any other."""
+    return any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
 
 def _logits_of(output: Any) -> Tensor:

@@ -14,15 +14,17 @@ from headscope.models.structure import Anatomy
 
 # Set where a pass holds answers after its prompts: [B, T], True on the prompts' real tokens.
 PROMPT_TOKENS: ContextVar[Tensor | None] = ContextVar("PROMPT_TOKENS", default=None)
+# The same as a batch's labels suggest it. Ablation ignores this, since its positions count through the whole row.
+BEFORE_LABELS: ContextVar[Tensor | None] = ContextVar("BEFORE_LABELS", default=None)
 
 
 @contextmanager
-def marking_prompts(tokens: Tensor) -> Iterator[None]:
-    before = PROMPT_TOKENS.set(tokens)
+def marking_prompts(tokens: Tensor | None, mark: ContextVar[Tensor | None] = PROMPT_TOKENS) -> Iterator[None]:
+    before = mark.set(tokens)
     try:
         yield
     finally:
-        PROMPT_TOKENS.reset(before)
+        mark.reset(before)
 
 
 def is_watched(anatomy: Anatomy) -> bool:

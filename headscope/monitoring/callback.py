@@ -42,7 +42,8 @@ class HeadScoreCallback(TrainerCallback):
         if len(self.history) and not (state.global_step and self._continues_history(state, context)):
             where = self.history.folder or "this callback"
             raise ValueError(f"{where} holds the head scores of another run; resume that run, or use a new one")
-        self._score(state, context)  # bad options fail here, before any training
+        if state.global_step not in self.history.steps:
+            self._score(state, context)  # bad options fail here at the latest, before any training
 
     def on_step_end(self, args: Any, state: Any, control: Any, **context: Any) -> None:
         if state.global_step % self.every == 0 or control.should_training_stop:

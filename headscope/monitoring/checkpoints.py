@@ -18,7 +18,7 @@ from headscope.scoring import score_heads
 Source = str | os.PathLike[str]
 
 _MENTIONS_STEP = re.compile(r"(?:step|checkpoint|ckpt|iter)s?[-_=]?(?=\d)", re.IGNORECASE)
-_STEP = re.compile(rf"{_MENTIONS_STEP.pattern}(\d+)(?![\da-z]|[_.,]\d)", re.IGNORECASE)
+_STEP = re.compile(rf"{_MENTIONS_STEP.pattern}(\d+)(?![\da-z]|\.\d|[_,]\d{{3}}(?!\d))", re.IGNORECASE)
 
 
 def score_checkpoints(
@@ -42,7 +42,7 @@ def score_checkpoints(
         batch, options: as for `score_heads`.
     """
     sources = _sources(checkpoints, revisions)
-    numbers = _steps([revision or _last_names(Path(name)) for name, revision in sources], steps)
+    numbers = _steps(_step_names(sources), steps)
     history = ScoreHistory(folder)
     if len(history):
         raise ValueError(
@@ -86,13 +86,11 @@ def _sources(checkpoints: Any, revisions: Any) -> list[tuple[Source, str | None]
     return found
 
 
-def _last_names(path: Path) -> str:
+def _step_names(sources: list[tuple[Source, str | None]]) -> list[str]:
     """A model may stand one folder below its step, as in checkpoint-500/hf."""
-    return (
-        "/".join(path.parts[-2:])
-        if _MENTIONS_STEP.search(path.parent.name) and not _STEP.search(path.name)
-        else path.name
-    )
+    names = [revision or Path(name).name for name, revision in sources]
+    parents = [Path(name).parent.name for name, _ in sources]
+    return parents if len(set(parents)) == len(parents) and not any(map(_MENTIONS_STEP.search, names)) else names
 
 
 def _steps(names: list[str], given: Iterable[int] | None) -> list[int]:
