@@ -129,7 +129,7 @@ def _holds_whole_rows(row: list[str]) -> bool:
 def _naming(line: str, column: str) -> tuple[list[str], list[int], str]:
     """The line's cells, those that name the column, and the delimiter under which some do."""
     for delimiter in _DELIMITERS:
-        cells = next(csv.reader([line[:10_000].partition("\n")[0]], delimiter=delimiter), [])
+        cells = next(csv.reader([line[:10_000]], delimiter=delimiter), [])
         names = [name.strip().strip('"') for name in cells]
         matches = [i for i, name in enumerate(names) if name == column]
         if matches := matches or [i for i, name in enumerate(names) if name.casefold() == column.casefold()]:

@@ -26,6 +26,11 @@ def _unmasked(logits: Tensor) -> Tensor:
     return ~(logits < _MASKED_BELOW.get(logits.dtype, _MASKED_BELOW_DEFAULT))
 
 
+def _count_viewers(seen: Tensor, chosen: Tensor, causal: bool) -> Tensor:
+    """From `seen` [B, T, S], which may miss a causal mask that is only mildly negative."""
+    return ((seen.tril() if causal else seen) * chosen[..., None]).sum(1)
+
+
 @dataclass
 class FusedCall:
     """Attention that a kernel computes in the model's place."""
@@ -70,7 +75,7 @@ class FusedCall:
         if self.logits.bias is not None:
             j = torch.arange(self.shape[3], device=self.device)
             seen = _unmasked(self.logits.bias[:, 0]) & (j >= first[..., None]) & (j < stop[..., None])
-            return ((seen.tril() if self.causal else seen) * chosen[..., None]).sum(1)
+            return _count_viewers(seen, chosen, self.causal)
         changes = first.new_zeros(len(first), self.shape[3] + 1)
         return changes.scatter_add(1, first, chosen.long()).scatter_add(1, stop, -chosen.long()).cumsum(1)[:, :-1]
 
@@ -114,8 +119,7 @@ class EagerCall:
         return measured
 
     def viewers(self, chosen: Tensor) -> Tensor:
-        seen = _unmasked(self.logits[:, 0, :, : self.keys])
-        return ((seen.tril() if self.causal else seen) * chosen[..., None]).sum(1)
+        return _count_viewers(_unmasked(self.logits[:, 0, :, : self.keys]), chosen, self.causal)
 
     def recogniser(self) -> Callable[[Any], bool]:
         last_rows = self.logits[:, :, -1].clone()

@@ -97,6 +97,11 @@ def as_model(model: ModelLike) -> nn.Module:
     return model
 
 
+def given_tokenizer(tokenizer: Any) -> Any:
+    """That of a hub name or a folder; anything else, None too, as it is."""
+    return load_tokenizer(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
+
+
 def load_tokenizer(name: str | os.PathLike[str]) -> Any:
     try:
         with _quietly():

@@ -1,6 +1,5 @@
 """What a model's tokens mean: its tokenizer, and its special ids."""
 
-import os
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from headscope.arguments import integers
-from headscope.models.loading import load_tokenizer
+from headscope.models.loading import given_tokenizer, load_tokenizer
 from headscope.models.structure import Anatomy
 
 _load_once = lru_cache(maxsize=4)(load_tokenizer)
@@ -19,7 +18,7 @@ class Vocabulary:
 
     def __init__(self, anatomy: Anatomy, tokenizer: Any = None) -> None:
         self.anatomy = anatomy
-        self._given = load_tokenizer(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
+        self._given = given_tokenizer(tokenizer)
 
     @cached_property
     def found_tokenizer(self) -> Any:

@@ -138,7 +138,7 @@ def _draw(results: dict[str, Any], key: str) -> Figure:
         plot_band(axes, counts, values["mean"], values["margin"], "random heads, with 95% interval", **style)
         if curve["chance"] and key == "accuracy":
             axes.axhline(curve["chance"], color=GREY, linestyle=":", label="chance")
-        title = f"{curve['title'][0].upper()}{curve['title'][1:]}\n{curve['prompts']} prompts"
+        title = f"{curve['title'][0].upper()}{curve['title'][1:]}, n={curve['prompts']}"
         label(axes, "heads removed", key if key == "accuracy" else "probability of the answer", title, ylim=(0, 1.03))
     for axes in grid[len(curves) :]:
         axes.set_visible(False)

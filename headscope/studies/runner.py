@@ -18,7 +18,7 @@ from torch import nn
 import headscope
 from headscope.devices import cpu_by_default
 from headscope.files import atomic_path
-from headscope.models.loading import check_device, load_tokenizer
+from headscope.models.loading import check_device, given_tokenizer, load_tokenizer
 from headscope.studies.catalog import STUDIES, import_study
 from headscope.studies.folder import CHECKPOINTS, FORMAT, RESULTS, claim_folder, plain, read_json, write_json
 from headscope.studies.run import Run
@@ -100,12 +100,10 @@ def _load_model(name: str, model: Any, tokenizer: Any, device: torch.device) -> 
         return None, None
     if not isinstance(model, nn.Module):
         model = headscope.load_model(default if model is None else model, device=device)
-    if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = load_tokenizer(tokenizer)
-    elif tokenizer is None and (source := getattr(model, "name_or_path", None)):
+    if tokenizer is None and (source := getattr(model, "name_or_path", None)):
         with suppress(ValueError):  # studies on token ids alone need none
             tokenizer = load_tokenizer(source)
-    return model, tokenizer
+    return model, given_tokenizer(tokenizer)
 
 
 def _checksums(model: nn.Module | None, tokenizer: Any, settings: dict[str, Any]) -> dict[str, str]:

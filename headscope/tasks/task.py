@@ -1,7 +1,6 @@
 """A task: prompts as token ids, their answers, and how an answer is judged."""
 
 import dataclasses
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_args
@@ -12,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from headscope.ablation.metrics import Metric, Reading
 from headscope.models.branches import Ids, common_length
-from headscope.models.loading import load_tokenizer
+from headscope.models.loading import given_tokenizer
 
 Judging = Literal["tokens", "exact", "choice", "number"]
 
@@ -143,8 +142,7 @@ def _pad(rows: list[Ids], side: str) -> dict[str, Tensor]:
 
 
 def as_tokenizer(tokenizer: Any) -> Any:
-    if isinstance(tokenizer, str | os.PathLike):
-        return load_tokenizer(tokenizer)
+    tokenizer = given_tokenizer(tokenizer)
     if not callable(tokenizer) or isinstance(tokenizer, torch.nn.Module):
         raise TypeError(f"expected a tokenizer, or its hub name or folder, not {type(tokenizer).__name__}")
     return tokenizer

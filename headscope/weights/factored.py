@@ -45,7 +45,7 @@ class Factored(Plottable):
         return self.shape[0]
 
     def __getitem__(self, index: Any) -> "Factored":
-        if isinstance(index, list) and any(isinstance(each, str | tuple | list) for each in index):
+        if _lists_heads(index):
             raise TypeError("only a whole circuit, such as w.ov, takes a list of heads")
         index = (*(index if isinstance(index, tuple) else (index,)), slice(None), slice(None))
         if not any(each is ... for each in index):
@@ -119,7 +119,7 @@ class LayeredFactored(Factored):
         layers, heads = self._shape[:2]
         if isinstance(index, str):
             index = check_heads([index], layers, heads)[0]
-        elif isinstance(index, list) and any(isinstance(each, str | tuple | list) for each in index):
+        elif _lists_heads(index):
             index = tuple(torch.tensor([check_heads([head], layers, heads)[0] for head in index]).T)
         chosen = torch.arange(layers * heads).view(layers, heads)[index]
         if chosen.dim() == 2 and chosen.numel() and (chosen // heads == chosen[:, :1] // heads).all():
@@ -151,6 +151,10 @@ def stack_layers(layers: int, function: Callable[[int], Tensor]) -> Tensor:
     for layer in range(layers):
         stack[layer] = function(layer) if layer else first
     return stack
+
+
+def _lists_heads(index: Any) -> bool:
+    return isinstance(index, list) and any(isinstance(each, str | tuple | list) for each in index)
 
 
 def _full_rank(product: Factored) -> int:

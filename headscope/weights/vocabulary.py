@@ -1,7 +1,6 @@
 """Circuits seen through the embedding and the unembedding: the direct path, which skips all other layers."""
 
 import functools
-import os
 from typing import Any, Literal
 
 import pandas as pd
@@ -11,7 +10,7 @@ from torch import Tensor
 from headscope.arguments import whole_number
 from headscope.devices import cpu_by_default
 from headscope.heads import HeadLike, check_heads
-from headscope.models.loading import load_tokenizer
+from headscope.models.loading import given_tokenizer, load_tokenizer
 from headscope.progress import progress_bar
 from headscope.weights.checks import check_choice, check_count
 from headscope.weights.circuits import CIRCUITS, HeadWeights, check_weights, layer_circuit
@@ -61,8 +60,7 @@ def singular_tokens(
     [(layer, index)] = check_heads([head], weights.layers, weights.heads)
     directions = check_count("directions", directions, min(weights.d_head, weights.d_model), "the size of a head")
     top = whole_number("top", top)
-    if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
-        tokenizer = _find_tokenizer(weights.name) if tokenizer is None else load_tokenizer(tokenizer)
+    tokenizer = _find_tokenizer(weights.name) if tokenizer is None else given_tokenizer(tokenizer)
     u, s, vh = layer_circuit(weights, circuit, layer, [index])[0].svd(directions)
     if circuit == "OV":
         roles = {"reads": _on_tokens(weights, "E", u), "writes": _on_tokens(weights, "U", vh.T)}
