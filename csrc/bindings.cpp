@@ -79,17 +79,17 @@ void bind_attention(py::module_& module) {
       "attention_rows",
       [](Array q, Array k, Array key_ranges, Array bias, Array sinks, double scale, double softcap, Array v, Array out,
          Array ablated, Array targets, Array target_mass, Array spans, Array span_mass, Array tokens, Array match_mass,
-         Array entropy, Array distance, Array max_weight, Array argmax, Array normaliser, bool exclude_first,
-         const std::string& isa, int threads) {
+         Array entropy, Array distance, Array max_weight, Array argmax, Array normaliser, int first_query,
+         bool exclude_first, const std::string& isa, int threads) {
         run_rows({q, k, key_ranges, bias, sinks, scale, softcap},
                  {v, out, ablated, targets, target_mass, spans, span_mass, tokens, match_mass, entropy, distance,
-                  max_weight, argmax, normaliser, exclude_first},
+                  max_weight, argmax, normaliser, first_query, exclude_first},
                  isa, interruptible(threads));
       },
       py::kw_only(), "q"_a, "k"_a, "key_ranges"_a, "bias"_a, "sinks"_a, "scale"_a, "softcap"_a, "v"_a, "out"_a,
       "ablated"_a, "targets"_a, "target_mass"_a = absent, "spans"_a, "span_mass"_a = absent, "tokens"_a,
       "match_mass"_a = absent, "entropy"_a = absent, "distance"_a = absent, "max_weight"_a = absent, "argmax"_a,
-      "normaliser"_a, "exclude_first"_a, "isa"_a, "threads"_a, kWithoutGil);
+      "normaliser"_a, "first_query"_a, "exclude_first"_a, "isa"_a, "threads"_a, kWithoutGil);
   module.def(
       "attention_pattern",
       [](Array q, Array k, Array key_ranges, Array bias, Array sinks, double scale, double softcap, Array normaliser,

@@ -44,12 +44,13 @@ def attention(
 
     Args:
         q, k, v: [B, H, T, D], [B, G, S, D] and [B, G, S, Dv], with any strides. G divides H; D and Dv are at most 256.
-        tokens: [B, T] ids, for the three scores about repeats.
+            With causal=True, a q shorter than k holds the last T of the S positions, as with a KV cache.
+        tokens: [B, S] ids of all positions, for the three scores about repeats.
         scores: the built-in scores to compute; by default all that apply.
         causal: False for bidirectional attention and cross-attention.
         scale: by default 1 / sqrt(D).
-        lengths: [B] real tokens in each right-padded sequence. The output of padding is zero.
-        key_lengths: [B], for cross-attention. Giving it, or an S other than T, makes the call cross-attention.
+        lengths: [B] real tokens in each right-padded sequence, counted from position 0. The output of padding is zero.
+        key_lengths: [B], for cross-attention, which is any call with this, or with causal=False and an S other than T.
         window: a row sees the keys less than this many positions away.
         softcap: logits become softcap * tanh(logits / softcap).
         bias: broadcasts to [B, H, T, S]. Floats are added to the logits; booleans keep the keys that are True.
@@ -65,19 +66,24 @@ def attention(
     attend = load_backend(default_backend(q.device) if backend is None else backend)
     batch, heads, length, head_size = q.shape
     keys, device = k.shape[2], q.device
-    cross = keys != length or key_lengths is not None
+    cross = key_lengths is not None or (length > keys if causal else length != keys)
     if cross and (causal or window is not None):
         raise ValueError(f"cross-attention ({length} queries, {keys} keys) needs causal=False and no window")
+    positions = length if cross else keys
+    first_query = positions - length
     if tokens is not None:
-        tokens = broadcast("tokens", integers("tokens", tokens).to(device), (batch, length), "[batch, queries]")
+        tokens = integers("tokens", tokens).to(device)
+        if first_query and tokens.shape[-1:] != (keys,):  # one token for each row would broadcast
+            raise ValueError(f"tokens has shape {list(tokens.shape)}, but must hold the ids of all {keys} positions")
+        tokens = broadcast("tokens", tokens, (batch, positions), "[batch, positions]")
     own_targets, own_spans = own_scores(targets, spans, (batch, length), device)
     names = choose_scores(scores, [*own_targets, *own_spans], has_tokens=tokens is not None, cross=cross)
 
-    form = (bool(causal), None if window is None else whole_number("window", window))
+    form = (bool(causal), None if window is None else whole_number("window", window), first_query)
     if lengths is None and key_lengths is None:
         ranges, real, key_lengths = _unpadded_mask(device, length, batch, keys, *form)
     else:
-        lengths = _lengths("lengths", lengths, batch, length, device)
+        lengths = _lengths("lengths", lengths, batch, positions, device)
         key_lengths = _lengths("key_lengths", key_lengths, batch, keys, device) if cross else lengths
         ranges, real = _mask(length, lengths, key_lengths, *form)
     logits = Logits(
@@ -100,6 +106,7 @@ def attention(
         spans=own_spans,
         causal=causal,
         exclude_first=exclude_first,
+        first_query=first_query,
     )
     request = dataclasses.replace(plan.request, argmax=True) if argmax else plan.request
     out, measured = attend(logits, v, request, None if ablate is None else _ablated(ablate, q))
@@ -112,20 +119,22 @@ def attention(
 
 
 def _mask(
-    length: int, lengths: Tensor | None, key_lengths: Tensor, causal: bool, window: int | None
+    length: int, lengths: Tensor | None, key_lengths: Tensor, causal: bool, window: int | None, first_query: int
 ) -> tuple[Tensor, Tensor]:
     """The key ranges [B, T, 2], and the rows [B, T] that have a key."""
-    ranges = key_ranges(length, key_lengths, causal=causal, window=window, query_lengths=lengths)
+    ranges = key_ranges(
+        length, key_lengths, causal=causal, window=window, query_lengths=lengths, first_query=first_query
+    )
     return ranges, ranges[..., 1] > 0
 
 
 @kept_when_short
 def _unpadded_mask(
-    device: torch.device, length: int, batch: int, keys: int, causal: bool, window: int | None
+    device: torch.device, length: int, batch: int, keys: int, causal: bool, window: int | None, first_query: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As `_mask`, and the key lengths [B]. All sequences share the memory of one."""
     key_lengths = torch.full((1,), keys, dtype=torch.int32, device=device)
-    ranges, real = _mask(length, None, key_lengths, causal, window)
+    ranges, real = _mask(length, None, key_lengths, causal, window, first_query)
     return ranges.expand(batch, -1, -1), real.expand(batch, -1), key_lengths.expand(batch)
 
 

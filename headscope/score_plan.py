@@ -42,7 +42,7 @@ class _Template(NamedTuple):
 
 @kept_when_short
 def _template(
-    device: torch.device, length: int, scores: tuple[str, ...], own: tuple[str, ...], exclude_first: bool
+    device: torch.device, length: int, first: int, scores: tuple[str, ...], own: tuple[str, ...], exclude_first: bool
 ) -> _Template:
     def numbers(values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
@@ -57,7 +57,7 @@ def _template(
             [max(d.first_row, exclude_first) for d in definitions],
         ]
     )[..., None, None]
-    i = torch.arange(length, dtype=torch.int32, device=device)
+    i = torch.arange(first, first + length, dtype=torch.int32, device=device)
     statistics = [*(d.statistic for d in definitions), *own]
     matches = {"copies", "successors"}
     table = statistics + list(matches - set(statistics) if matches & set(statistics) else ())  # they come as a pair
@@ -88,23 +88,29 @@ class ScorePlan:
         causal: bool,
         exclude_first: bool,
         all_rows: bool = False,
+        first_query: int = 0,
     ) -> None:
-        """`real` and `tokens` are [B, T], `key_lengths` [B]; a target is [B, T] and a span [B, T, 2], both int32."""
+        """`real` is [B, T], `tokens` [B, S] and `key_lengths` [B]; a target is [B, T] and a span [B, T, 2], both int32.
+
+        Query 0 stands at position `first_query`.
+        """
         (batch, length), lowest = real.shape, int(bool(exclude_first))
         own = ("target",) * len(targets) + ("span",) * len(spans)
-        template = _template(real.device, length, scores, own, bool(exclude_first))
+        template = _template(real.device, length, first_query, scores, own, bool(exclude_first))
         labels = None
         if template.follows_copy is None:
             last_keys = template.keys.expand(-1, batch, -1)
         else:
             assert tokens is not None
             latest, labels = find_copies(tokens)
-            last_keys = torch.addcmul(template.keys, template.follows_copy, latest)
+            last_keys = torch.addcmul(
+                template.keys, template.follows_copy, latest[:, first_query:] if first_query else latest
+            )
         counts = last_keys >= template.lowest
         keys = None if template.targets is None else last_keys.index_select(0, template.targets)
 
         if own or all_rows:
-            i = torch.arange(length, device=real.device)
+            i = torch.arange(first_query, first_query + length, device=real.device)
             real = real & (i >= lowest)
             # A row counts for the caller's own score if one of its keys exists and is not in its future.
             reach = key_lengths[:, None].minimum(i + 1) if causal else key_lengths[:, None]
@@ -121,6 +127,7 @@ class ScorePlan:
             targets=keys,
             spans=torch.stack(list(spans.values())) if spans else None,
             tokens=labels if "copies" in template.statistics else None,
+            first_query=first_query,
             entropy="entropy" in template.statistics,
             distance="distance" in template.statistics,
             max_weight="max_weight" in template.statistics,

@@ -30,8 +30,8 @@ def shared():
 
 def rows():
     absent = "ablated targets target_mass spans span_mass tokens match_mass distance max_weight argmax normaliser"
-    outputs = {"v": floats(2, 2, 5, 3), "out": floats(2, 4, 5, 3), "entropy": floats(2, 4, 5), "exclude_first": False}
-    return shared() | dict.fromkeys(absent.split()) | outputs
+    outputs = {"v": floats(2, 2, 5, 3), "out": floats(2, 4, 5, 3), "entropy": floats(2, 4, 5)}
+    return shared() | dict.fromkeys(absent.split()) | outputs | {"first_query": 0, "exclude_first": False}
 
 
 def pattern():
@@ -58,6 +58,8 @@ def pattern():
         {"key_ranges": ints(2, 4, 2)},
         {"targets": ints(2, 2, 5), "target_mass": floats(1, 2, 4, 5)},
         {"tokens": ints(2, 4), "match_mass": floats(2, 2, 4, 5)},
+        {"tokens": ints(2, 5), "match_mass": floats(2, 2, 4, 5), "first_query": 1},
+        {"first_query": -1},
         {"sinks": floats(3)},
         {"scale": 0.0},
         {"isa": "z80"},

@@ -116,6 +116,21 @@ def test_cross_attention_with_a_bias(route):
         assert_as_exact_as_torch(got[name], plain[name], truth[name], name)
 
 
+@each_route
+@pytest.mark.parametrize("count", [1, 37])
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 50, "exclude_first": True}, {"lengths": torch.tensor([150, 120])}], ids="+".join
+)
+def test_a_shorter_q_is_the_last_positions(route, count, options):
+    q, k, v, tokens = operands(heads=2, kv_heads=1, length=150)
+    own = {"targets": {"fixed": 130}, "spans": {"late": (125, 140)}, "argmax": True}
+    got = attend(route, q[:, :, -count:], k, v, tokens, **own, **options)
+    expected = attend("reference", q, k, v, tokens, **own, **options)
+    truth = dense_attention(q, k, v, tokens, dtype=torch.float64, **options)
+    expected |= {name: values.float() for name, values in truth.items()}
+    torch.testing.assert_close(got, {name: values[:, :, -count:] for name, values in expected.items()}, equal_nan=True)
+
+
 @each_backend
 def test_a_boolean_bias_is_torchs_mask(route):
     q, k, v, _ = operands(kv_heads=4)
@@ -202,7 +217,9 @@ Q, K, V, TOKENS = operands(length=6)
         ({"q": Q[:, :3]}, "not a multiple"),
         ({"k": K[..., :8]}, "do not have the shapes"),
         ({"v": torch.zeros(2, 2, 6, 257)}, "limit is 256"),
-        ({"q": Q[:, :, :2]}, "causal=False"),
+        ({"k": K[:, :, :2], "v": V[:, :, :2]}, "causal=False"),
+        ({"key_lengths": [6, 6]}, "causal=False"),
+        ({"q": Q[:, :, -1:], "tokens": TOKENS[:, -1:]}, "all 6 positions"),
         ({"tokens": TOKENS.float()}, "integers"),
         ({"tokens": TOKENS[:, :4]}, "tokens has shape"),
         ({"tokens": None, "scores": "induction"}, "needs tokens"),

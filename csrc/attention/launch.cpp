@@ -81,8 +81,9 @@ void check(const Logits& logits, const Rows& rows) {
   check_output("target_mass", rows.target_mass, kFloat32, {rows.targets.shape[0], B, H, T});
   check_input("spans", rows.spans, kInt32, {kAny, B, T, 2});
   check_output("span_mass", rows.span_mass, kFloat32, {rows.spans.shape[0], B, H, T});
-  check_input("tokens", rows.tokens, kInt32, {B, T});
-  require(!rows.tokens.data || T == S, "token matches need as many keys as queries");
+  check_input("tokens", rows.tokens, kInt32, {B, S});
+  require(rows.first_query >= 0 && rows.first_query <= kMaxLength - T, "the queries must stand at 0 to 2^24 - 1");
+  require(!rows.tokens.data || rows.first_query + T <= S, "token matches need a key at each query's position");
   check_output("match_mass", rows.match_mass, kFloat32, {2, B, H, T});
   check_output("entropy", rows.entropy, kFloat32, {B, H, T});
   check_output("distance", rows.distance, kFloat32, {B, H, T});

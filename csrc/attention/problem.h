@@ -29,10 +29,10 @@ struct Rows {
   Array ablated;               // [B, H, T]: rows whose output is zero
   Array targets, target_mass;  // [N, B, T] -> [N, B, H, T]
   Array spans, span_mass;      // [N, B, T, 2] -> [N, B, H, T]
-  Array tokens,
-      match_mass;  // [B, T] -> [2, B, H, T]: on earlier copies of the query's token, and on the keys after them
+  Array tokens, match_mass;    // [B, S] -> [2, B, H, T]: on the token's earlier copies, and on the keys after them
   Array entropy, distance, max_weight, argmax;  // [B, H, T]
   Array normaliser;            // [B, H, T, 2]: the row's largest logit and 1 / denominator, for Pattern
+  int first_query = 0;         // row r stands at position first_query + r
   bool exclude_first = false;  // take the statistics from the softmax without key 0
 };
 

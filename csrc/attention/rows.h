@@ -29,7 +29,8 @@ inline void reset_state(RowState& state, const Rows& rows, char*& scratch) {
     state.argmax[v] = -1 + Ints{};
     state.l[v] = state.exponents[v] = state.distance[v] = state.matches[0][v] = state.matches[1][v] = Doubles{};
   }
-  if (rows.tokens.data) read(state.token, [&](int i) { return at<int32_t>(rows.tokens, sequence, i); });
+  read(state.position, [&](int i) { return rows.first_query + i; });
+  if (rows.tokens.data) read(state.token, [&](int i) { return at<int32_t>(rows.tokens, sequence, rows.first_query + i); });
   for (int64_t n = 0; n < rows.targets.shape[0]; ++n) {
     read(state.targets[n].key, [&](int i) { return at<int32_t>(rows.targets, n, sequence, i); });
     for (Floats& logit : state.targets[n].logit) logit = splat(-kInfinity);

@@ -23,7 +23,7 @@ struct Span {
 struct RowState {
   QueryBlock queries;
   Lanes m;
-  IntLanes token, argmax;
+  IntLanes position, token, argmax;
   DoubleLanes l;           // sum of p
   DoubleLanes exponents;   // sum of p * x
   DoubleLanes distance;    // sum of p * |i - j|
@@ -78,7 +78,7 @@ HEADSCOPE_INLINE Doubles mass_where(const Lanes* tile, int v, Range keys, Counts
 
 // tokens[key - keys.first] holds the key's token, and tokens[-1] that of the key before the tile.
 inline void add_matches(RowState& state, int v, const Lanes* tile, Range keys, const int32_t* tokens) {
-  const Ints token = state.token[v], position = state.queries.position[v];
+  const Ints token = state.token[v], position = state.position[v];
   const bool all_earlier = keys.first > 0 && !any(position < keys.stop);
   for (int back = 0; back < 2; ++back) {
     const auto same = [&](int key) { return token == tokens[key - keys.first - back]; };
@@ -91,7 +91,7 @@ inline void add_matches(RowState& state, int v, const Lanes* tile, Range keys, c
 template <bool kMoments>
 HEADSCOPE_INLINE void exponentiate(RowState& state, int v, Lanes* tile, Range keys, Floats shift, float to_log2) {
   Floats l{}, exponents{}, distance{};
-  Floats gap = __builtin_convertvector(state.queries.position[v] - keys.first, Floats);
+  Floats gap = __builtin_convertvector(state.position[v] - keys.first, Floats);
   for (int j = 0; j < keys.stop - keys.first; j += kRows, gap -= float(kRows)) {
     Floats part_l{}, part_exponents{}, part_distance{};
     UNROLLED_FOR (int r = 0; r < kRows; ++r) {

@@ -44,6 +44,7 @@ def attend(
         spans=buffer(request.spans),
         tokens=buffer(request.tokens),
         argmax=buffer(measured.argmax),
+        first_query=request.first_query,
         exclude_first=request.exclude_first,
     )
     for asked, pattern in zip(request.patterns, measured.patterns, strict=True):

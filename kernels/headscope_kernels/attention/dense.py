@@ -58,7 +58,8 @@ def measure(
 
 def _measure_rows(weights: Tensor, rows: slice, request: Request, measured: Measured) -> None:
     j = torch.arange(weights.shape[3], device=weights.device)
-    i = torch.arange(rows.start, rows.stop, device=weights.device)[:, None]
+    positions = slice(request.first_query + rows.start, request.first_query + rows.stop)
+    i = torch.arange(positions.start, positions.stop, device=weights.device)[:, None]
 
     def mass(chosen: Tensor) -> Tensor:  # chosen: [B, C, S]
         return (weights * chosen[:, None]).sum(-1)
@@ -70,7 +71,7 @@ def _measure_rows(weights: Tensor, rows: slice, request: Request, measured: Meas
     for spans in () if request.spans is None else request.spans[:, :, rows]:
         statistics.append(mass((spans[..., :1] <= j) & (j < spans[..., 1:])))
     if request.tokens is not None:
-        copies = (request.tokens[:, rows, None] == request.tokens[:, None]) & (j < i)
+        copies = (request.tokens[:, positions, None] == request.tokens[:, None]) & (j < i)
         statistics += [mass(copies), mass(F.pad(copies[..., :-1], (1, 0)))]
     if request.entropy:
         statistics.append(torch.special.entr(weights).sum(-1))

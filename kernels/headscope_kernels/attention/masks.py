@@ -12,12 +12,14 @@ def key_ranges(
     window: int | None = None,
     chunk: int | None = None,
     query_lengths: Tensor | None = None,
+    first_query: int = 0,
 ) -> Tensor:
-    """[B, queries, 2]: each row's first key and one past its last. Rows past `query_lengths` see nothing.
+    """[B, queries, 2]: each row's first key and one past its last. Row 0 stands at position `first_query`.
 
-    A row sees the keys less than `window` positions away, or those in its own `chunk` of positions.
+    A row sees the keys less than `window` positions away, or those in its own `chunk` of positions. From position
+    `query_lengths` on, rows see nothing.
     """
-    i = torch.arange(queries, dtype=torch.int32, device=key_lengths.device)
+    i = torch.arange(first_query, first_query + queries, dtype=torch.int32, device=key_lengths.device)
     first, stop = torch.zeros_like(i), key_lengths[:, None].int().expand(-1, queries)
     if causal:
         stop = stop.minimum(i + 1)

@@ -47,7 +47,8 @@ class Request:
 
     targets: Tensor | None = None  # [N, B, T]: one key per row; out of the row's range it has weight 0
     spans: Tensor | None = None  # [N, B, T, 2]: first key and one past the last
-    tokens: Tensor | None = None  # [B, T], each 0 to MAX_LENGTH: asks for copies and successors
+    tokens: Tensor | None = None  # [B, S], each 0 to MAX_LENGTH: asks for copies and successors
+    first_query: int = 0  # row r stands at position i = first_query + r, which distance and the copies count from
     entropy: bool = False
     distance: bool = False
     max_weight: bool = False
