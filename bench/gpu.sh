@@ -12,6 +12,6 @@ export PYTHONPATH="$site${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1 HF_HUB_O
 
 status=0
 # Most of the tests' time goes to compiling kernels, which several processes can share.
-OMP_NUM_THREADS=2 timeout 270 "$python" -m pytest -q -m gpu -n 8 --tb=short $(grep -lE 'mark\.gpu|from routes' tests/test_*.py) || status=$?
+OMP_NUM_THREADS=2 timeout 270 "$python" -m pytest -q -m gpu -n 8 --tb=short $(grep -lE 'mark\.gpu|from routes' -r tests) || status=$?
 timeout 230 "$python" bench/gpu.py "$@" || status=$?
 exit "$status"

@@ -10,11 +10,11 @@ from headscope.ablation.experiment import Experiment, Readings
 from headscope.ablation.metrics import MetricLike
 from headscope.ablation.replacement import Replacement
 from headscope.ablation.spec import ablated_positions
-from headscope.devices import cpu_by_default
-from headscope.models.forward import MODEL_LOCK
+from headscope.core.devices import cpu_by_default
+from headscope.core.progress import progress_bar
+from headscope.engine.forward import MODEL_LOCK
+from headscope.engine.projections import editing_heads, output_projections
 from headscope.models.loading import ModelLike
-from headscope.models.projections import editing_heads, output_projections
-from headscope.progress import progress_bar
 
 
 @cpu_by_default

@@ -12,11 +12,11 @@ from headscope.ablation.replacement import Replacement, head_outputs, replace_he
 from headscope.ablation.spec import check_mask_rows, describe, head_mask, masked_layers
 from headscope.batches.positions import chosen_positions, is_mask
 from headscope.batches.sequences import Batch, micro_batches
-from headscope.devices import public_block
-from headscope.models.forward import IN_OUR_PASS, Runner
-from headscope.models.patching import under_edit
-from headscope.models.projections import editing_heads, output_projections
-from headscope.models.steps import Step, following_steps
+from headscope.core.devices import public_block
+from headscope.engine.forward import IN_OUR_PASS, Runner
+from headscope.engine.patching import under_edit
+from headscope.engine.projections import editing_heads, output_projections
+from headscope.engine.steps import Step, following_steps
 from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
 

@@ -7,18 +7,18 @@ from torch import Tensor
 
 from headscope.ablation.experiment import Experiment
 from headscope.ablation.metrics import logit_difference, tokens_for
+from headscope.batches.probes import make_probe
 from headscope.batches.reading import read_batch
 from headscope.batches.sequences import micro_batches
-from headscope.devices import cpu_by_default
-from headscope.head_values import HeadValues
-from headscope.models.calls import Call
-from headscope.models.forward import Runner
+from headscope.core.devices import cpu_by_default
+from headscope.core.head_values import HeadValues
+from headscope.engine.calls import Call
+from headscope.engine.forward import Runner
+from headscope.engine.provenance import provenance
+from headscope.engine.readout import Readout
 from headscope.models.loading import ModelLike
-from headscope.models.readout import Readout
 from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
-from headscope.probes import make_probe
-from headscope.provenance import provenance
 from headscope_kernels.attention import Request
 from headscope_kernels.linear import linear
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headscope.head_values import HeadValues
-from headscope.heads import Head
-from headscope.plottable import Plottable
+from headscope.core.head_values import HeadValues
+from headscope.core.heads import Head
+from headscope.core.plottable import Plottable
 
 
 class HeadEffects(HeadValues):

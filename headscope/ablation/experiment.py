@@ -13,13 +13,13 @@ from headscope.ablation.metrics import MetricLike, Reading, as_metric
 from headscope.batches.positions import chosen_positions
 from headscope.batches.reading import read_batch
 from headscope.batches.sequences import MicroBatch, micro_batches
-from headscope.devices import cpu_by_default
-from headscope.models.forward import Runner
+from headscope.core.devices import cpu_by_default
+from headscope.engine.forward import Runner
+from headscope.engine.provenance import provenance
+from headscope.engine.replay import Replay
 from headscope.models.loading import ModelLike
-from headscope.models.replay import Replay
 from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
-from headscope.provenance import provenance
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headscope.arguments import integers
+from headscope.core.arguments import integers
 
 
 @dataclass(frozen=True)

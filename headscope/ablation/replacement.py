@@ -8,8 +8,8 @@ from torch import Tensor
 
 from headscope.batches.reading import read_batch, read_batches
 from headscope.batches.sequences import Batch, MicroBatch, micro_batches
-from headscope.models.forward import MODEL_LOCK, Runner, StopPass
-from headscope.models.projections import editing_heads, output_projections
+from headscope.engine.forward import MODEL_LOCK, Runner, StopPass
+from headscope.engine.projections import editing_heads, output_projections
 from headscope.models.tokens import Vocabulary
 
 MODES = ("zero", "mean", "resample")

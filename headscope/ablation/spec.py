@@ -12,10 +12,10 @@ from torch import Tensor
 from headscope.ablation.replacement import Replacement, replace_heads
 from headscope.batches.positions import chosen_positions, is_mask
 from headscope.batches.sequences import Batch, MicroBatch
-from headscope.heads import Head, check_heads
-from headscope.models.forward import MODEL_LOCK, Runner
-from headscope.models.patching import digest
-from headscope.models.projections import editing_heads, output_projections
+from headscope.core.heads import Head, check_heads
+from headscope.engine.forward import MODEL_LOCK, Runner
+from headscope.engine.patching import digest
+from headscope.engine.projections import editing_heads, output_projections
 from headscope.models.structure import Anatomy
 from headscope.models.tokens import Vocabulary
 

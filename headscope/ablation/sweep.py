@@ -12,14 +12,14 @@ from headscope.ablation.experiment import Experiment, Readings
 from headscope.ablation.metrics import MetricLike
 from headscope.ablation.replacement import Replacement, replace_heads
 from headscope.ablation.spec import ablated_positions, head_mask, masked_layers
-from headscope.arguments import whole_number
-from headscope.devices import cpu_by_default
-from headscope.heads import Head, HeadLike, check_heads, rank_heads
-from headscope.models.forward import MODEL_LOCK
+from headscope.core.arguments import whole_number
+from headscope.core.devices import cpu_by_default
+from headscope.core.heads import Head, HeadLike, check_heads, rank_heads
+from headscope.core.progress import progress_bar
+from headscope.engine.forward import MODEL_LOCK
+from headscope.engine.projections import editing_heads, output_projections
+from headscope.engine.speedups import tokens_per_pass
 from headscope.models.loading import ModelLike
-from headscope.models.projections import editing_heads, output_projections
-from headscope.models.speedups import tokens_per_pass
-from headscope.progress import progress_bar
 
 
 @cpu_by_default

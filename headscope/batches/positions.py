@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headscope.arguments import as_tensor, booleans, integers
-from headscope.models.forward import IN_OUR_PASS
+from headscope.core.arguments import as_tensor, booleans, integers
+from headscope.engine.forward import IN_OUR_PASS
 
 
 def column_mask(name: str, mask: Any, shape: tuple[int, ...]) -> Tensor:

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from headscope.arguments import booleans, integers
+from headscope.batches.probes import make_probe
 from headscope.batches.sequences import Batch, TokenSequence, join
+from headscope.core.arguments import booleans, integers
 from headscope.models.tokens import Vocabulary
-from headscope.probes import make_probe
 from headscope_kernels.attention.problem import MAX_LENGTH
 
 _PADDING_RUN = 3

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from headscope.arguments import whole_number
-from headscope.models.speedups import tokens_per_pass
+from headscope.core.arguments import whole_number
+from headscope.engine.speedups import tokens_per_pass
 from headscope.models.structure import Anatomy
 
 _POOL_PASSES = 64  # a stream is sorted by length this many passes' worth at a time

@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _named(weights: Any, heads: list[str] | None) -> list[Any]:
-    from headscope.heads import check_heads
+    from headscope.core.heads import check_heads
 
     return check_heads(heads or [], weights.layers, weights.heads)
 

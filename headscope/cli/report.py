@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from headscope.cli.options import add_model_options, add_text_options, load_model, positive, read_texts
-from headscope.files import check_writable
+from headscope.core.files import check_writable
 
 
 def _threshold(text: str) -> tuple[str, float]:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import headscope
 from headscope.cli import options
-from headscope.files import check_writable
+from headscope.core.files import check_writable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

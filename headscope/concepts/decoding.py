@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from headscope.concepts.neighbours import Decodability, knn_decodability
 from headscope.concepts.states import Layers, Probe, check_layers
-from headscope.devices import cpu_by_default
+from headscope.core.devices import cpu_by_default
+from headscope.engine.provenance import provenance
+from headscope.engine.residuals import block_anatomy
 from headscope.models.loading import ModelLike
-from headscope.models.residuals import block_anatomy
-from headscope.provenance import provenance
 
 if TYPE_CHECKING:
     import pandas

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headscope.arguments import integers
-from headscope.devices import cpu_by_default
-from headscope.plottable import Plottable
+from headscope.core.arguments import integers
+from headscope.core.devices import cpu_by_default
+from headscope.core.plottable import Plottable
 
 _DISTANCES_AT_ONCE = 2**22
 

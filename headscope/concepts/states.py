@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headscope.arguments import check_fits
 from headscope.batches.positions import column_mask, indexed_columns, is_mask, refuse_ambiguous
 from headscope.batches.reading import read_batch
 from headscope.batches.sequences import MicroBatch, micro_batches
-from headscope.devices import cpu_by_default
-from headscope.models.forward import Inputs, Runner
+from headscope.core.arguments import check_fits
+from headscope.core.devices import cpu_by_default
+from headscope.core.progress import progress_bar
+from headscope.engine.forward import Inputs, Runner
+from headscope.engine.residuals import block_anatomy, read_stream
+from headscope.engine.speedups import tokens_per_pass
 from headscope.models.loading import ModelLike
-from headscope.models.residuals import block_anatomy, read_stream
-from headscope.models.speedups import tokens_per_pass
 from headscope.models.structure import Anatomy
 from headscope.models.tokens import Vocabulary
-from headscope.progress import progress_bar
 
 Layers = int | slice | Iterable[int] | None
 Places = tuple[Tensor, Tensor]  # rows and columns of one pass

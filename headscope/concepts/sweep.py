@@ -11,16 +11,16 @@ from headscope.ablation.replacement import Replacement, replace_heads
 from headscope.batches.sequences import MicroBatch
 from headscope.concepts.decoding import decoder_for
 from headscope.concepts.states import Places, Probe, one_layer
-from headscope.devices import cpu_by_default
-from headscope.head_values import HeadValues
-from headscope.heads import Head, HeadLike, check_heads
-from headscope.models.forward import MODEL_LOCK
+from headscope.core.devices import cpu_by_default
+from headscope.core.head_values import HeadValues
+from headscope.core.heads import Head, HeadLike, check_heads
+from headscope.core.progress import progress_bar
+from headscope.engine.forward import MODEL_LOCK
+from headscope.engine.projections import editing_heads, output_projections
+from headscope.engine.provenance import provenance
+from headscope.engine.replay import Replay
 from headscope.models.loading import ModelLike
-from headscope.models.projections import editing_heads, output_projections
-from headscope.models.replay import Replay
 from headscope.models.survey import anatomy_of
-from headscope.progress import progress_bar
-from headscope.provenance import provenance
 
 
 class DecodabilityEffects(HeadValues):

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headscope.arguments import as_tensor
 from headscope.batches.positions import chosen_positions, is_mask
 from headscope.concepts.states import Probe, one_layer
-from headscope.devices import cpu_by_default, public_block
-from headscope.models.forward import IN_OUR_PASS
+from headscope.core.arguments import as_tensor
+from headscope.core.devices import cpu_by_default, public_block
+from headscope.engine.forward import IN_OUR_PASS
+from headscope.engine.patching import digest, under_edit
+from headscope.engine.residuals import block_anatomy, editing_stream
+from headscope.engine.steps import BEFORE_LABELS, Step, following_steps
 from headscope.models.loading import ModelLike
-from headscope.models.patching import digest, under_edit
-from headscope.models.residuals import block_anatomy, editing_stream
-from headscope.models.steps import BEFORE_LABELS, Step, following_steps
 
 
 @cpu_by_default

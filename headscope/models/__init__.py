@@ -1,1 +1,1 @@
-"""All that knows a model family or a transformers internal."""
+"""What a model is: its anatomy, families as data, loading, and reading its weights."""

@@ -12,7 +12,7 @@ import transformers
 from safetensors import SafetensorError
 from torch import nn
 
-from headscope.devices import cpu_by_default
+from headscope.core.devices import cpu_by_default
 
 ModelLike = nn.Module | str | os.PathLike[str]
 

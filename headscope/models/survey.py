@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from headscope.models.calls import Call, CannotFollow
-from headscope.models.forward import prepared
-from headscope.models.interception import Interception
+from headscope.engine.calls import Call, CannotFollow
+from headscope.engine.forward import prepared
+from headscope.engine.interception import Interception
 from headscope.models.loading import ModelLike, as_model
 from headscope.models.structure import Anatomy, describe_transformers_model, is_transformers_model, unwrap
 

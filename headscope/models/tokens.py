@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from headscope.arguments import integers
+from headscope.core.arguments import integers
 from headscope.models.loading import given_tokenizer, load_tokenizer
 from headscope.models.structure import Anatomy
 

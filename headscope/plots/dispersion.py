@@ -7,11 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from torch import Tensor
 
-from headscope.dispersion import Dispersion
-from headscope.heads import Head, HeadLike, check_heads, rank_heads
-from headscope.monitoring.history import ScoreHistory
+from headscope.core.heads import Head, HeadLike, check_heads, rank_heads
 from headscope.plots.dispatch import figure_html, notebook_html, plot
 from headscope.plots.style import GREY, axes_or_new, finish_chart, line_style, whole_ticks
+from headscope.scores.dispersion import Dispersion
+from headscope.training.history import ScoreHistory
 
 _AXIS_NAMES = {
     "entropy": "entropy (nats)",

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from headscope.ablation.effects import HeadEffects
-from headscope.head_values import HeadValues
-from headscope.heads import Head, HeadLike, check_heads, rank_heads
+from headscope.core.head_values import HeadValues
+from headscope.core.heads import Head, HeadLike, check_heads, rank_heads
 from headscope.plots.dispatch import figure_html, notebook_html, plot
 from headscope.plots.style import as_array, axes_or_new, heat_map, panel_grid, set_labels
 

@@ -4,7 +4,7 @@ import unicodedata
 from functools import cache
 from typing import Any, NamedTuple
 
-from headscope.arguments import integers
+from headscope.core.arguments import integers
 
 _LONGEST_RUN = 16  # tokens in a row that end inside a character
 _JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of some scripts and emoji

@@ -12,9 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 from torch import Tensor
 
-from headscope.heads import HeadLike, as_head
+from headscope.core.heads import HeadLike, as_head
 from headscope.models.loading import load_tokenizer
-from headscope.patterns import PatternMaps, TopKeys
 from headscope.plots.dispatch import figure_html, notebook_html, plot
 from headscope.plots.labels import token_labels
 from headscope.plots.style import (
@@ -26,6 +25,7 @@ from headscope.plots.style import (
     panel_grid,
     set_labels,
 )
+from headscope.scores.patterns import PatternMaps, TopKeys
 
 MAX_LABELS = 64  # along one axis; longer ones show positions
 _LONGEST_LABEL = 16

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
-from headscope.arguments import as_tensor
+from headscope.core.arguments import as_tensor
 from headscope.plots.labels import escaped
 
 # Okabe and Ito's palette, without its yellow. Lines differ in dashes too, so that colour is never the only cue.

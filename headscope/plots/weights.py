@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
-from headscope.heads import HeadLike, as_head, check_heads
+from headscope.core.heads import HeadLike, as_head, check_heads
 from headscope.plots.dispatch import figure_html, notebook_html, plot
 from headscope.plots.heads import plot_heads
 from headscope.plots.style import (

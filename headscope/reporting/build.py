@@ -8,10 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from headscope.arguments import whole_number
-from headscope.definitions import DEFINITIONS
-from headscope.devices import cpu_by_default
-from headscope.files import check_writable
+from headscope.core.arguments import whole_number
+from headscope.core.devices import cpu_by_default
+from headscope.core.files import check_writable
 from headscope.models.loading import ModelLike
 from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
@@ -22,8 +21,9 @@ from headscope.reporting.circuits import ABLATIONS, find_partners, measure_effec
 from headscope.reporting.document import Report, render
 from headscope.reporting.roles import choose_roles, heads_with
 from headscope.reporting.text import choose_text
-from headscope.results import HeadScores
-from headscope.scoring import score_heads
+from headscope.scores.definitions import DEFINITIONS
+from headscope.scores.results import HeadScores
+from headscope.scores.scoring import score_heads
 
 DEFAULT_TOKENS = 8192
 

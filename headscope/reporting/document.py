@@ -11,9 +11,9 @@ from string import Template
 from typing import Any
 
 from headscope.ablation.effects import HeadEffects
-from headscope.files import atomic_path
-from headscope.heads import Head
-from headscope.results import HeadScores
+from headscope.core.files import atomic_path
+from headscope.core.heads import Head
+from headscope.scores.results import HeadScores
 
 _SCRIPTS = ("common.js", "map.js", "head.js", "attention.js", "table.js", "main.js")
 

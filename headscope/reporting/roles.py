@@ -5,8 +5,8 @@ import math
 import numbers
 from collections.abc import Mapping
 
-from headscope.head_values import HeadValues
-from headscope.heads import Head, rank_heads
+from headscope.core.head_values import HeadValues
+from headscope.core.heads import Head, rank_heads
 
 
 @dataclasses.dataclass(frozen=True)

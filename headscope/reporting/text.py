@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from headscope.arguments import integers
+from headscope.batches.corpus import read_texts
+from headscope.batches.probes import make_probe
 from headscope.batches.reading import read_batch
-from headscope.corpus import read_texts
+from headscope.core.arguments import integers
 from headscope.models.tokens import Vocabulary
-from headscope.probes import make_probe
 
 # Rare names come back in it, so that duplicate and induction heads have something to find.
 PASSAGE = (

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 import headscope
+from headscope.core.progress import progress_bar
 from headscope.plots import plot_heads, plot_pairs
-from headscope.progress import progress_bar
 from headscope.studies.copy_circuit import Circuit, CircuitSettings, copying_task, find_circuit, performance, ranked
 from headscope.studies.figures import COLOURS, GREY, MARKERS, label, panels
 from headscope.studies.legend import legend_below

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import headscope
 from headscope import tasks
-from headscope.progress import progress_bar
+from headscope.core.progress import progress_bar
 from headscope.studies.decodability_figures import draw as draw
 from headscope.studies.lora import LoraSettings, fine_tune, import_peft
 from headscope.studies.run import Run

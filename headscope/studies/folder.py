@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from headscope.files import atomic_path
+from headscope.core.files import atomic_path
 
 FORMAT = 1
 RECORD = "run.json"

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 import headscope
 from headscope import tasks
-from headscope.progress import progress_bar
+from headscope.core.progress import progress_bar
 from headscope.studies.copy_circuit import MEASURES, ProbeSettings, copying_task, deal, head_scores, performance, ranked
 from headscope.studies.figures import COLOURS, GREY, label, panels, plot_band
 from headscope.studies.intervals import interval

@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 import headscope
-from headscope.devices import cpu_by_default
-from headscope.files import atomic_path
+from headscope.core.devices import cpu_by_default
+from headscope.core.files import atomic_path
 from headscope.models.loading import check_device, given_tokenizer, load_tokenizer
 from headscope.studies.catalog import STUDIES, import_study
 from headscope.studies.folder import CHECKPOINTS, FORMAT, RESULTS, claim_folder, plain, read_json, write_json

@@ -11,8 +11,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from torch.nn import functional as F
 
-from headscope.bema import BEMA
-from headscope.progress import progress_bar
+from headscope.core.progress import progress_bar
 from headscope.studies.complement_task import (
     METRICS,
     MinimalModels,
@@ -26,6 +25,7 @@ from headscope.studies.intervals import interval, with_margins
 from headscope.studies.run import Run
 from headscope.studies.settings import require_at_most, setting
 from headscope.studies.trainer import WEIGHTS, Recipe, train, with_each_average
+from headscope.training.bema import BEMA
 
 NARROWED = {"width": "embedding width", "value_width": "value width"}
 

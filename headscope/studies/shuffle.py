@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import headscope
-from headscope.progress import progress_bar
+from headscope.core.progress import progress_bar
 from headscope.studies.copy_circuit import MEASURES, CircuitSettings, copying_task, deal, find_circuit, performance
 from headscope.studies.figures import COLOURS, GREY, MARKERS, label, panels
 from headscope.studies.intervals import with_margins

@@ -13,11 +13,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from headscope.bema import BEMA
-from headscope.files import atomic_path
-from headscope.progress import progress_bar
+from headscope.core.files import atomic_path
+from headscope.core.progress import progress_bar
 from headscope.studies.folder import TRAINING, plain
 from headscope.studies.run import Run
+from headscope.training.bema import BEMA
 
 CHECKPOINT_SECONDS = 10.0
 WEIGHTS = {"plain": "plain weights", "ema": "EMA", "bema": "BEMA"}  # keys in results, and labels in figures

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
-from headscope.arguments import whole_number
+from headscope.core.arguments import whole_number
 from headscope.tasks import words
 from headscope.tasks.reading import numbered_lines
 from headscope.tasks.task import Task, from_text

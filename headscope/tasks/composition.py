@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headscope.arguments import whole_number
+from headscope.core.arguments import whole_number
 from headscope.tasks import words as ours
 from headscope.tasks.task import Example, Task, as_tokenizer, from_text, opening_ids
 from headscope.tasks.templates import check_template, few_shot, generator, word_list

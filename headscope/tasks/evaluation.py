@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headscope.arguments import check_fits, whole_number
 from headscope.concepts.states import Layers, check_layers
-from headscope.devices import cpu_by_default
-from headscope.models.branches import Line, group_trees, grow_trees, run_trees
-from headscope.models.decoding import continue_greedily
-from headscope.models.forward import MODEL_LOCK, Runner
+from headscope.core.arguments import check_fits, whole_number
+from headscope.core.devices import cpu_by_default
+from headscope.core.plottable import Plottable
+from headscope.core.progress import progress_bar
+from headscope.engine.branches import Line, group_trees, grow_trees, run_trees
+from headscope.engine.decoding import continue_greedily
+from headscope.engine.forward import MODEL_LOCK, Runner
+from headscope.engine.replay import Replay
+from headscope.engine.residuals import editing_stream
 from headscope.models.loading import ModelLike
-from headscope.models.replay import Replay
-from headscope.models.residuals import editing_stream
 from headscope.models.structure import Anatomy
 from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
-from headscope.plottable import Plottable
-from headscope.progress import progress_bar
 from headscope.tasks.arithmetic import final_number, solution_ended
 from headscope.tasks.task import Task
 

@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from headscope.arguments import whole_number
+from headscope.core.arguments import whole_number
 from headscope.tasks.sentences import Sentence, generate_sentence
 from headscope.tasks.task import Task, from_text
 from headscope.tasks.templates import check_template, few_shot, generator

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from headscope.ablation.metrics import Metric, Reading
-from headscope.models.branches import Ids, common_length
+from headscope.engine.branches import Ids, common_length
 from headscope.models.loading import given_tokenizer
 
 Judging = Literal["tokens", "exact", "choice", "number"]

@@ -5,7 +5,7 @@ import string
 from collections.abc import Iterable
 from typing import Any
 
-from headscope.arguments import whole_number
+from headscope.core.arguments import whole_number
 from headscope.tasks.task import listed_texts
 
 

@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from headscope.arguments import whole_number
-from headscope.devices import cpu_by_default
-from headscope.heads import Head, HeadLike, check_heads
+from headscope.core.arguments import whole_number
+from headscope.core.devices import cpu_by_default
+from headscope.core.heads import Head, HeadLike, check_heads
 from headscope.weights.checks import check_choice, check_count
 from headscope.weights.circuits import CIRCUITS, HeadWeights, check_weights, layer_circuit
 from headscope.weights.composition import diagonal_scores

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headscope.arguments import whole_number
+from headscope.core.arguments import whole_number
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

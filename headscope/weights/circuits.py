@@ -8,8 +8,8 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from headscope.devices import cpu_by_default
-from headscope.heads import Head, HeadLike, check_heads
+from headscope.core.devices import cpu_by_default
+from headscope.core.heads import Head, HeadLike, check_heads
 from headscope.models.loading import ModelLike, check_device
 from headscope.models.weight_layout import PARTS, open_layout
 from headscope.models.weight_reader import FoldNorm, WeightReader

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from headscope.devices import cpu_by_default
+from headscope.core.devices import cpu_by_default
 from headscope.weights.checks import check_choice, check_count
 from headscope.weights.circuits import CIRCUITS, HeadWeights, check_weights, layer_circuit, pick_heads
 from headscope.weights.factored import r_factor

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 
-from headscope.devices import public_block
-from headscope.heads import Head, HeadLike, check_heads
-from headscope.models.weight_edits import editable_layout, edited, head_rows
+from headscope.core.devices import public_block
+from headscope.core.heads import Head, HeadLike, check_heads
+from headscope.engine.weight_edits import editable_layout, edited, head_rows
 from headscope.weights.checks import check_choice, check_floats
 from headscope.weights.circuits import CIRCUITS
 from headscope.weights.linalg import project

@@ -6,10 +6,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from headscope.arguments import check_fits
-from headscope.devices import cpu_by_default
-from headscope.heads import check_heads
-from headscope.plottable import Plottable
+from headscope.core.arguments import check_fits
+from headscope.core.devices import cpu_by_default
+from headscope.core.heads import check_heads
+from headscope.core.plottable import Plottable
 from headscope.weights.checks import check_alike, check_floats
 from headscope.weights.linalg import SVD, as_batch, empty_svd, fill_svd
 from headscope_kernels.linalg import load_backend, without_autocast

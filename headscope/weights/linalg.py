@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headscope.arguments import check_fits
+from headscope.core.arguments import check_fits
 from headscope.weights.checks import check_alike, check_count, check_floats
 from headscope_kernels.linalg import load_backend
 from headscope_kernels.linalg.memory import allocate

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headscope.devices import cpu_by_default
-from headscope.heads import Head, HeadLike
-from headscope.progress import progress_bar
+from headscope.core.devices import cpu_by_default
+from headscope.core.heads import Head, HeadLike
+from headscope.core.progress import progress_bar
 from headscope.weights.circuits import HeadWeights, chosen_heads
 from headscope_kernels.linalg import without_autocast
 

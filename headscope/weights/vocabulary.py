@@ -7,11 +7,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from headscope.arguments import whole_number
-from headscope.devices import cpu_by_default
-from headscope.heads import HeadLike, check_heads
+from headscope.core.arguments import whole_number
+from headscope.core.devices import cpu_by_default
+from headscope.core.heads import HeadLike, check_heads
+from headscope.core.progress import progress_bar
 from headscope.models.loading import given_tokenizer, load_tokenizer
-from headscope.progress import progress_bar
 from headscope.weights.checks import check_choice, check_count
 from headscope.weights.circuits import CIRCUITS, HeadWeights, check_weights, layer_circuit
 from headscope_kernels.linalg import without_autocast

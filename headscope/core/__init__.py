@@ -1,0 +1,1 @@
+"""What every part shares: heads, argument checks, results and their files, progress."""

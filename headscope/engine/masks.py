@@ -1,0 +1,67 @@
+"""transformers' masks as ranges of keys. A mask comes as an opaque predicate, which is matched to known forms."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headscope.engine.calls import CannotFollow
+from headscope_kernels.attention.masks import key_ranges
+
+
+class HeadscopeMask:
+    """What the model hands from our mask function to our attention function, in place of a T x T tensor.
+
+    It is worked out on first use: models also build masks that none of their layers reads.
+    """
+
+    def __init__(
+        self,
+        *,
+        batch_size: int,
+        kv_length: int,
+        mask_function: Callable[..., Tensor],
+        attention_mask: Tensor | None = None,
+        local_size: int | None = None,
+        use_vmap: bool = False,
+        device: torch.device | str = "cpu",
+        **_: Any,
+    ) -> None:
+        self._batch, self._keys, self._device = batch_size, kv_length, device
+        self._predicate, self._padding = mask_function, attention_mask
+        self._local_size, self._custom = local_size, use_vmap
+        self._resolved: dict[torch.device, tuple[Tensor, bool]] = {}
+
+    def resolve(self, q: Tensor, k: Tensor) -> tuple[Tensor, bool]:
+        """The key ranges [B, T, 2] on q's device, and whether the mask is causal."""
+        if (len(k), k.shape[2]) != (self._batch, self._keys):
+            raise CannotFollow("its keys do not match its mask")
+        if q.device not in self._resolved:
+            form = self._recognise(q.shape[2])
+            lengths = torch.full((self._batch,), self._keys) if self._padding is None else self._padding.sum(1)
+            lengths = lengths.to(q.device)
+            causal = form["causal"]
+            ranges = key_ranges(q.shape[2], lengths, query_lengths=lengths if causal else None, **form)
+            self._resolved[q.device] = ranges, causal
+        return self._resolved[q.device]
+
+    def _recognise(self, queries: int) -> dict[str, Any]:
+        """The known form that agrees with the predicate on sampled rows, which include those where forms part ways."""
+        if self._custom:
+            raise CannotFollow("it adds a mask of its own, which needs a dense tensor")
+        forms: list[dict[str, Any]] = [{"causal": False}, {"causal": True}]
+        sample = {0, 1, queries - 1, *range(0, queries, max(queries // 12, 1))}
+        if size := self._local_size:
+            forms += [{"causal": True, "window": size}, {"causal": True, "chunk": size}]
+            forms += [{"causal": False, "window": size + 1}]
+            sample |= {size - 1, size, size + 1, 2 * size}
+        rows = torch.tensor(sorted(row for row in sample if row < queries), device=self._device)
+        j = torch.arange(self._keys, device=self._device)
+        sequences = torch.arange(self._batch, device=self._device)[:, None, None]
+        seen = self._predicate(sequences, rows.new_zeros(1, 1, 1), rows[None, :, None], j[None, None])
+        for form in forms:
+            first, stop = key_ranges(queries, j[-1:] + 1, **form)[:, rows].split(1, -1)
+            if (seen == ((j >= first) & (j < stop))).all():
+                return form
+        raise CannotFollow("its mask is not causal, bidirectional, windowed or chunked")

@@ -1,1 +1,0 @@
-"""Head scores over the course of training: from a loop of your own, from transformers' Trainer, or from checkpoints."""

@@ -1,0 +1,1 @@
+"""What heads attend to: the op, scores, patterns, retrieval and dispersion."""

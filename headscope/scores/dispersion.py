@@ -1,0 +1,151 @@
+"""Attention dispersion (Zsamboki et al., arXiv 2510.08341): how each head's weights spread as the context grows."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from headscope.batches.reading import read_batches
+from headscope.batches.sequences import MicroBatch, micro_batches
+from headscope.concepts.states import Layers, check_layers
+from headscope.core.arguments import whole_number
+from headscope.core.devices import cpu_by_default
+from headscope.core.head_values import HeadValues, UnknownScore
+from headscope.core.heads import Head
+from headscope.core.plottable import Plottable
+from headscope.core.progress import progress_bar
+from headscope.engine.calls import Call
+from headscope.engine.forward import Runner
+from headscope.engine.provenance import provenance
+from headscope.models.loading import ModelLike
+from headscope.models.survey import anatomy_of
+from headscope.models.tokens import Vocabulary
+from headscope.scores.definitions import unknown_score
+from headscope.scores.plan import ScorePlan
+
+if TYPE_CHECKING:
+    import pandas
+
+MEASURES = ("entropy", "max_weight", "effective_keys")
+
+
+@dataclass(frozen=True, eq=False)
+class Dispersion(Plottable):
+    """Each of `MEASURES`, as in `curves["entropy"]`, is [layers, heads, points]: a mean over the sequences.
+
+    The effective number of keys of a row is exp(entropy): a row that is uniform over n keys has n.
+    """
+
+    curves: dict[str, Tensor]
+    positions: Tensor  # [points]: the mean position of each point's queries
+    counts: Tensor  # [points]: the query rows behind it
+    info: dict[str, Any]
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.curves:
+            raise UnknownScore(unknown_score(name, self.curves))
+        return self.curves[name]
+
+    def summary(self) -> HeadValues:
+        """Each measure over the later half of the points, and the `growth` of the effective keys over that half.
+
+        Growth is the slope of log(effective keys) against log(position + 1): 1 for uniform causal attention, and 0
+        for a head that stays as sharp as it was.
+        """
+        later = slice(len(self.counts) // 2, None)
+        weights = self.counts[later].double() / self.counts[later].sum()
+        maps = {name: (values[..., later] * weights).sum(2) for name, values in self.curves.items()}
+        x = self.positions[later].double().log1p()
+        x -= (x * weights).sum()
+        maps["growth"] = (self["effective_keys"][..., later].double().log() * x * weights).sum(2) / (x**2 @ weights)
+        return HeadValues({name: values.float() for name, values in maps.items()}, self.info)
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """One row per (layer, head, position), and one column per measure."""
+        import pandas
+
+        axes = [*map(range, self["entropy"].shape[:2]), self.positions.tolist()]
+        index = pandas.MultiIndex.from_product(axes, names=[*Head._fields, "position"])
+        return pandas.DataFrame({name: values.flatten().numpy() for name, values in self.curves.items()}, index)
+
+    def __repr__(self) -> str:
+        title = (
+            f"{self.info['model']}: dispersion at {len(self.counts):,} points, up to position {self.positions[-1]:,g}"
+        )
+        return "\n".join([f"{title}; over their later half:", *self.summary().table().splitlines()[1:]])
+
+
+@dataclass
+class _Totals:
+    """Sums for each bin of positions. They grow as longer sequences arrive."""
+
+    bin_size: int
+    exclude_first: bool
+    sums: Tensor  # [measures, layers, heads, bins]
+    measured: Tensor  # [layers, heads]
+    rows: Tensor = field(default_factory=lambda: torch.zeros(2, 0, dtype=torch.float64))  # counts, summed positions
+    causal: bool = False
+
+    def _binned(self, values: Tensor) -> Tensor:
+        values = F.pad(values.cpu().double(), (0, -values.shape[-1] % self.bin_size))
+        return values.unflatten(-1, (-1, self.bin_size)).sum(-1)
+
+    def start(self, micro: MicroBatch) -> None:
+        positions = torch.arange(micro.real.shape[1])
+        counts = micro.real.sum(0) * (positions >= self.exclude_first)
+        rows = self._binned(torch.stack([counts, counts * positions]))
+        if (more := rows.shape[1] - self.rows.shape[1]) > 0:
+            self.sums, self.rows = F.pad(self.sums, (0, more)), F.pad(self.rows, (0, more))
+        self.rows[:, : rows.shape[1]] += rows
+
+    def add(self, micro: MicroBatch, layer: int, call: Call) -> None:
+        real = micro.real.to(call.device)
+        options: dict[str, Any] = {"tokens": None, "targets": {}, "spans": {}, "exclude_first": self.exclude_first}
+        plan = ScorePlan(("entropy", "max_weight"), real, real.sum(1), causal=call.causal, **options)
+        entropy, largest = plan.values(call.measure(plan.request))
+        values = torch.stack([entropy, largest, entropy.exp()]).where(plan.counts[0, :, None], 0)
+        binned = self._binned(values.sum(1))
+        self.sums[:, layer, : binned.shape[1], : binned.shape[2]] += binned
+        self.measured[layer, : binned.shape[1]], self.causal = True, call.causal
+
+
+@cpu_by_default
+def dispersion_curves(
+    model: ModelLike,
+    batch: Any = None,
+    *,
+    layers: Layers = None,
+    bin_size: int = 1,
+    exclude_first: bool = False,
+    tokenizer: Any = None,
+    stack: str | None = None,
+    backend: str | None = None,
+    progress: bool = True,
+) -> Dispersion:
+    """Each head's entropy, largest weight and effective number of keys against the query's position.
+
+    One fused pass gives all three, and only their sums are kept, so the batch may be a stream of any size.
+    `bin_size` averages that many consecutive positions into one point. Other arguments are those of `score_heads`.
+    """
+    anatomy = anatomy_of(model, stack)
+    runner, chosen = Runner(anatomy, backend), check_layers(layers, anatomy.layers)
+    shape = (anatomy.layers, anatomy.heads)
+    sums = torch.zeros(len(MEASURES), *shape, 0, dtype=torch.float64)
+    totals = _Totals(whole_number("bin_size", bin_size), bool(exclude_first), sums, torch.zeros(shape).bool())
+    sequences = (s for part in read_batches(batch, Vocabulary(anatomy, tokenizer)) for s in part.sequences)
+    with progress_bar("measuring dispersion", "tokens", show=progress) as bar:
+        for micro in micro_batches(sequences, anatomy):
+            totals.start(micro)
+            runner.observe(micro.inputs(), chosen, partial(totals.add, micro))
+            bar.update(micro.tokens)
+
+    filled = totals.rows[0] > 0
+    if not filled.any():
+        raise ValueError("with exclude_first no row is left, since each sequence has one token")
+    counts, positions = totals.rows[:, filled]
+    means = (totals.sums[..., filled] / counts).where(totals.measured[..., None], torch.nan).float()
+    info = provenance(runner) | {name: vars(totals)[name] for name in ("bin_size", "exclude_first", "causal")}
+    return Dispersion(dict(zip(MEASURES, means, strict=True)), (positions / counts).float(), counts.long(), info)

@@ -1,0 +1,174 @@
+"""Attention patterns: what can be asked for, and putting the answers in the caller's layout."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from headscope.batches.positions import indexed_columns
+from headscope.batches.sequences import Batch, MicroBatch
+from headscope.core.arguments import check_fits, whole_number
+from headscope.core.heads import Head, HeadLike, as_head, check_heads
+from headscope.core.plottable import Plottable
+from headscope.engine.calls import Call
+from headscope.models.structure import Anatomy
+from headscope_kernels.attention import Pattern, PatternRequest
+
+MAX_TOP_KEYS = 128
+
+
+@dataclass(frozen=True)
+class Patterns:
+    """Which patterns to keep. By default each head gives [B, T, T]; at most one of the last three changes that."""
+
+    heads: Iterable[HeadLike] | None = None  # None: all
+    queries: Any = None  # an index, indices or a slice among each row's real tokens: [B, Q, T]
+    pool: int | None = None  # mass on each block of keys, averaged over each block of queries
+    top_k: int | None = None  # TopKeys of [B, Q, top_k]
+    received: bool = False  # [B, T]: each key's mean weight from the queries that can see it
+
+
+class TopKeys(NamedTuple):
+    weights: Tensor  # largest first
+    keys: Tensor  # columns of the batch; -1 where the weight is 0
+
+
+class PatternMaps(dict[Head, Any], Plottable):
+    """Head -> its pattern. `kind` is "weights" (of `pool` x `pool` blocks), "top_keys" or "received".
+
+    `ids` [B, T] are the keys' tokens, and `queries` [B, Q] the column of each query; both hold -1 for padding.
+    `query_ids` [B, Q] are the queries' tokens.
+    """
+
+    tokenizer: Any = None  # labels the tokens in plots; it is not saved
+
+    def __init__(self, maps: dict[Head, Any], kind: str, pool: int, ids: Tensor, queries: Tensor, query_ids: Tensor):
+        super().__init__(maps)
+        self.kind, self.pool, self.ids, self.queries, self.query_ids = kind, pool, ids, queries, query_ids
+
+    def __missing__(self, key: Any) -> Any:
+        if (head := as_head(key)) not in self:
+            raise KeyError(f"no pattern was kept for head {head}; ask for it with patterns=")
+        return self[head]
+
+    def __repr__(self) -> str:
+        first = next(iter(self.values()), self.ids[:0])
+        shape = list((first.weights if isinstance(first, TopKeys) else first).shape)
+        heads = ", ".join(map(repr, list(self)[:8])) + ", ..." * (len(self) > 8)
+        return f"PatternMaps({self.kind} {shape} for {len(self)} heads: {heads})"
+
+
+class PatternCollector:
+    """Asks each layer for the wanted patterns, and keeps only those."""
+
+    def __init__(self, wanted: Patterns | Iterable[HeadLike], anatomy: Anatomy, batch: Batch) -> None:
+        self._spec = spec = wanted if isinstance(wanted, Patterns) else Patterns(wanted)
+        if (spec.pool is not None) + (spec.top_k is not None) + bool(spec.received) > 1:
+            raise ValueError("choose one of pool, top_k and received")
+        if spec.top_k is not None and whole_number("top_k", spec.top_k) > MAX_TOP_KEYS:
+            raise ValueError(
+                f"top_k is {spec.top_k}, and the limit is {MAX_TOP_KEYS}; ask for whole rows with queries="
+            )
+        every = [Head(layer, head) for layer in range(anatomy.layers) for head in range(anatomy.heads)]
+        self._heads = every if spec.heads is None else check_heads(spec.heads, anatomy.layers, anatomy.heads)
+        self.layers = {head.layer for head in self._heads}
+        self._cross = anatomy.stack == "cross"
+        self._query_ids, self._ids = batch.laid_out(), batch.laid_out(source=self._cross)
+        real, keys = self._query_ids >= 0, self._ids.shape[1]
+        self._queries = torch.arange(batch.width).where(real, -1)
+        if spec.queries is not None:
+            self._queries = indexed_columns("queries", spec.queries, real)
+            if not (self._queries >= 0).any():
+                raise ValueError(
+                    f"queries={spec.queries!r} picks no token; the longest row has {int(real.sum(1).max())}"
+                )
+        self._pool = 1 if spec.pool is None else min(whole_number("pool", spec.pool), max(self._queries.shape[1], keys))
+        if self._pool > 1 and any(s.columns[-1] - s.columns[0] >= len(s) for s in map(self._keys_of, batch.sequences)):
+            raise ValueError("pool= needs sequences with no padding in their middle")
+
+        lines = 1 if spec.received else -(-self._queries.shape[1] // self._pool)
+        shape = (batch.rows, lines, spec.top_k or -(-keys // self._pool))
+        in_flight = max((sum(h.layer == layer for h in self._heads) for layer in self.layers), default=0)
+        check_fits(
+            f"{len(self._heads)} patterns of shape {list(shape)}",
+            (len(self._heads) * batch.rows + in_flight) * shape[1] * shape[2] * (12 if spec.top_k else 4),
+            "ask for fewer heads, for fewer rows with queries=, or for a smaller form with pool= or top_k=",
+        )
+        self._shape = shape
+        self._weights: dict[Head, Tensor] = {}
+        self._top_keys: dict[Head, Tensor] = {}
+
+    def _keys_of(self, queries: Any) -> Any:
+        return queries.source if self._cross else queries
+
+    def _lines(self, micro: MicroBatch) -> tuple[Tensor, Tensor]:
+        """The first of the caller's lines that each sequence has a query in, and its positions [b, Q] from there on."""
+        columns = self._queries[micro.rows]
+        positions = micro.tokens_before(columns)
+        own = (columns >= 0) & (F.pad(micro.columns, (0, 1), value=-1).take_along_dim(positions.long(), 1) == columns)
+        index = torch.arange(own.shape[1])
+        start = own.int().argmax(1, keepdim=True) // self._pool * self._pool
+        window = start + torch.arange(max(int(((index + 1) * own - start).max()), 1))
+        return start[:, 0], F.pad(positions.where(own, -1), (0, 1), value=-1).take_along_dim(
+            window.clamp(max=len(index)), 1
+        )
+
+    def request(self, layer: int, micro: MicroBatch, call: Call) -> PatternRequest:
+        heads = [head.head for head in self._heads if head.layer == layer]
+        if max(heads) >= call.shape[1]:
+            raise ValueError(f"unknown head {layer}.{max(heads)}: that layer has {call.shape[1]} heads")
+        positions = self._lines(micro)[1]
+        return PatternRequest(
+            torch.tensor(heads, dtype=torch.int32, device=call.device),
+            positions.to(call.device),
+            (self._keys_of(micro).columns[:, 0] % self._pool).int().to(call.device),
+            query_pool=positions.shape[1] if self._spec.received else self._pool,
+            key_pool=self._pool,
+            top=self._spec.top_k,
+        )
+
+    def add(self, layer: int, micro: MicroBatch, call: Call, pattern: Pattern) -> None:
+        starts, positions = self._lines(micro)
+        weights = pattern.weights
+        if self._spec.received:
+            times_chosen = positions.new_zeros(len(positions), call.shape[2] + 1)
+            times_chosen.scatter_add_(1, positions.long() + 1, torch.ones_like(positions))
+            weights, starts = weights / call.viewers(times_chosen[:, 1:].to(call.device))[:, None, None], starts * 0
+        weights, keys = weights.cpu(), None if pattern.keys is None else pattern.keys.cpu().long()
+        for n, head in enumerate(head for head in self._heads if head.layer == layer):
+            if head not in self._weights:
+                self._weights[head] = torch.zeros(self._shape, dtype=torch.float32)
+                self._top_keys |= {} if keys is None else {head: torch.full(self._shape, -1)}
+            for b, (sequence, start) in enumerate(zip(micro.sequences, (starts // self._pool).tolist(), strict=True)):
+                lines = slice(start, min(start + weights.shape[2], self._shape[1]))
+                into, part = self._weights[head][sequence.row, lines], weights[b, n, : lines.stop - start]
+                columns = self._keys_of(sequence).columns
+                first, last = int(columns[0]) // self._pool, int(columns[-1]) // self._pool
+                if keys is not None:
+                    into += part
+                    found = keys[b, n, : len(part)]
+                    self._top_keys[head][sequence.row, lines] += (columns[found] + 1) * (found >= 0)
+                elif last - first < len(columns):
+                    into[:, first : last + 1] += part[:, : last + 1 - first]
+                else:
+                    into[:, columns] += part[:, : len(columns)]
+
+    def result(self) -> PatternMaps:
+        if self._spec.heads is not None and (absent := [head for head in self._heads if head not in self._weights]):
+            raise ValueError(f"unknown head {absent[0]}: layer {absent[0].layer} has no attention")
+        maps: dict[Head, Any] = {head: self._weights[head] for head in self._heads if head in self._weights}
+        kind = "received" if self._spec.received else "top_keys" if self._spec.top_k else "weights"
+        chosen = F.pad(self._queries >= 0, (0, -self._queries.shape[1] % self._pool))
+        per_line = chosen.unflatten(1, (-1, self._pool)).sum(2, keepdim=True).clamp(min=1)
+        for head, weights in maps.items():
+            if kind == "received":
+                maps[head] = weights[:, 0].masked_fill(self._ids < 0, torch.nan)
+            elif kind == "top_keys":
+                maps[head] = TopKeys(weights, self._top_keys[head])
+            elif self._pool > 1:
+                weights /= per_line
+        query_ids = self._query_ids.take_along_dim(self._queries.clamp(min=0), 1).where(self._queries >= 0, -1)
+        return PatternMaps(maps, kind, self._pool, self._ids, self._queries, query_ids)

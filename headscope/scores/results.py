@@ -1,0 +1,126 @@
+"""HeadScores: the result of `score_heads`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from headscope.core.head_values import HeadValues
+from headscope.core.heads import HeadLike, check_heads
+from headscope.scores.definitions import DEFINITIONS
+from headscope.scores.patterns import PatternMaps
+from headscope.scores.tally import Places, Tally
+
+# Results that differ in one of these describe different things.
+_SETTINGS = ("model", "revision", "dtype", "stack", "layers", "rows", "exclude_first", "ablation", "edits")
+_SIZES = ("batch_rows", "sequences", "tokens")
+
+
+class Place(NamedTuple):
+    row: int  # of the batch; in a stream, counted through all its batches
+    column: int
+    value: float
+
+
+class HeadScores(HeadValues):
+    """Each score's mean over the rows that count: `scores["induction"]` is [layers, heads].
+
+    Attributes:
+        counts: name -> the number of rows behind the score.
+        stderr: name -> [layers, heads] standard errors; NaN from fewer than two sequences.
+        per_token: name -> [layers, heads, B, T], if asked for.
+        patterns: Head -> its pattern, if asked for.
+        info: the model, dtype, settings, sizes and versions that produced the numbers.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        tally: Tally,
+        info: dict[str, Any],
+        per_token: dict[str, Tensor] | None = None,
+        patterns: PatternMaps | None = None,
+        places: Places | None = None,
+    ) -> None:
+        super().__init__(dict(zip(names, tally.means(), strict=True)), info)
+        self.counts: dict[str, int] = dict(zip(names, tally.counts.tolist(), strict=True))
+        self.stderr: dict[str, Tensor] = dict(zip(names, tally.standard_errors(), strict=True))
+        self.per_token: dict[str, Tensor] = per_token or {}
+        self.patterns: Any = {} if patterns is None else patterns
+        self._tally, self._places = tally, places
+
+    @property
+    def backend(self) -> str:
+        """What ran: "cpu", "triton", "reference" or "eager"; several are joined by "+"."""
+        return self.info["backend"]
+
+    @property
+    def stack(self) -> str | None:
+        """For an encoder-decoder: "encoder", "decoder" or "cross"."""
+        return self.info["stack"]
+
+    @property
+    def layers_without_attention(self) -> list[int]:
+        """Those of the layers asked for that have no attention, as in hybrid models. Their scores are NaN."""
+        return [layer for layer in self.info["layers"] if not self._tally.measured[layer].any()]
+
+    def why_missing(self, name: str) -> str:
+        if self.counts[name]:
+            return "the layers asked for have no attention"
+        if name == "first_token" and self.info["exclude_first"]:
+            return "no row counts, since exclude_first leaves the first token out"
+        if name in DEFINITIONS and DEFINITIONS[name].needs_tokens:
+            return "no row counts, since no token repeats at the queries; use longer text, or the default probe"
+        return "no row counts, since none of the queries has its target"
+
+    def examples(self, name: str, head: HeadLike) -> list[Place]:
+        """Where in the batch this head scored highest, best first."""
+        layer, index = check_heads([head], *self[name].shape)[0]
+        if self._places is None:
+            raise ValueError("no examples were kept; call score_heads with examples=, such as examples=10")
+        values, rows, columns = (x[list(self).index(name), layer, index].tolist() for x in vars(self._places).values())
+        return [place for place in map(Place, rows, columns, values) if place.value > float("-inf")]
+
+    def merge(self, other: "HeadScores") -> "HeadScores":
+        """The scores of both batches together, as if `other`'s rows had followed these. Also written `a + b`.
+
+        Per-token values and patterns stay with the parts.
+        """
+        if not isinstance(other, HeadScores):
+            raise TypeError(f"HeadScores merge only with HeadScores, not {type(other).__name__}")
+        mine, theirs = ({"scores": list(s), "shape": list(s._tally.measured.shape), **s.info} for s in (self, other))
+        for setting in ("scores", "shape", *_SETTINGS):
+            if mine.get(setting) != theirs.get(setting):
+                raise ValueError(
+                    f"cannot merge results that differ in {setting}: {mine.get(setting)} and {theirs.get(setting)}"
+                )
+        info = self.info | {size: self.info[size] + other.info[size] for size in _SIZES}
+        info["backend"] = "+".join(sorted({*self.backend.split("+"), *other.backend.split("+")}))
+        info["default_probe"] = self.info["default_probe"] and other.info["default_probe"]
+        places = self._places and other._places and self._places.merged(other._places, self.info["batch_rows"])
+        return HeadScores(list(self), self._tally + other._tally, info, places=places)
+
+    __add__ = merge
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes all of it as one safetensors file, atomically. `headscope.load` reads it."""
+        from headscope.scores.storage import save
+
+        save(self, path)
+
+    def title(self) -> str:
+        info = self.info
+        layers, heads = self._tally.measured.shape
+        facts = [
+            f"{info['model']}" + (f" ({self.stack})" if self.stack else "") + f": {layers} layers x {heads} heads",
+            f"{info['tokens']:,} {'repeated random ' * info['default_probe']}tokens in {info['sequences']:,} "
+            f"sequence{'s' * (info['sequences'] != 1)}",
+            f"{info['dtype']} on the {self.backend} backend",
+            "all rows" * (info["rows"] == "all"),
+            "first key excluded" * info["exclude_first"],
+            f"ablated: {info['ablation']}" if info["ablation"] else "",
+            f"under {info['edits']}" if info.get("edits") else "",
+            f"no attention in layers {self.layers_without_attention}" if self.layers_without_attention else "",
+        ]
+        return "; ".join(filter(None, facts))

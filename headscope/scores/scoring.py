@@ -1,0 +1,208 @@
+"""`score_heads` and `attention_patterns`."""
+
+import numbers
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from headscope.ablation.spec import Ablation, PassAblation, as_ablation
+from headscope.batches.positions import column_mask
+from headscope.batches.reading import is_stream, read_batch, read_batches
+from headscope.batches.sequences import Batch, MicroBatch, TokenSequence, micro_batches
+from headscope.core.arguments import check_fits, own_scores, whole_number
+from headscope.core.devices import cpu_by_default
+from headscope.core.heads import HeadLike
+from headscope.core.progress import progress_bar
+from headscope.engine.forward import Runner
+from headscope.engine.provenance import provenance
+from headscope.models.loading import ModelLike
+from headscope.models.survey import anatomy_of
+from headscope.models.tokens import Vocabulary
+from headscope.scores.definitions import choose_scores
+from headscope.scores.distributed import score_shared
+from headscope.scores.patterns import PatternCollector, PatternMaps, Patterns
+from headscope.scores.results import HeadScores
+from headscope.scores.scorer import Scorer
+from headscope.scores.tally import Places, Tally
+
+MAX_EXAMPLES = 1000
+
+
+@cpu_by_default
+def score_heads(
+    model: ModelLike,
+    batch: Any = None,
+    *,
+    tokenizer: Any = None,
+    scores: str | Iterable[str] | None = None,
+    layers: int | slice | Iterable[int] | None = None,
+    rows: str = "counted",
+    exclude_first: bool = False,
+    query_mask: Any = None,
+    targets: Mapping[str, Any] | None = None,
+    spans: Mapping[str, tuple[Any, Any]] | None = None,
+    per_token: bool = False,
+    patterns: Patterns | Iterable[HeadLike] | None = None,
+    examples: int = 0,
+    ablate: Any = None,
+    stack: str | None = None,
+    backend: str | None = None,
+    pass_tokens: int | None = None,
+    distributed: bool = False,
+    progress: bool = True,
+) -> HeadScores:
+    """Scores every attention head of a model in one forward pass, with no T x T matrix.
+
+    Args:
+        model: a loaded model, a hub name or a folder.
+        batch: ids [B, T] or [T], lists of ids, a string or strings, a mapping with `input_ids` (and perhaps
+            `attention_mask` and `position_ids`), or an iterable of those. By default, `repeated_tokens(model)`.
+        tokenizer: for text, if none is saved with the model.
+        scores: names from `headscope.SCORES`; by default all.
+        layers: the layers to score; the others are NaN. The pass ends after the last one.
+        rows: "counted" averages over the rows for which a score is defined; "all" over all real rows.
+        exclude_first: measure the softmax taken without key 0. The model's output is unchanged.
+        query_mask: booleans [B, T] or [T]; only these queries count.
+        targets: more scores, by name: the weight on one column of the batch per query, as [B, T], [T] or one number.
+        spans: more scores, by name: the mass on the columns in (start, stop), each given likewise.
+        per_token: also keep each row's values, as [layers, heads, B, T].
+        patterns: heads whose [B, T, T] patterns to keep, or a `Patterns` for chosen rows and smaller forms.
+        examples: keep this many highest-scoring places per head and score.
+        ablate: heads to zero, a boolean mask [layers, heads] or [B, layers, heads], or an `Ablation`.
+        stack: for an encoder-decoder: "encoder" (the default), "decoder" or "cross".
+        backend: "cpu", "triton", "reference" or "eager". A named one never falls back.
+        pass_tokens: about how many tokens share a forward pass; by default 1,024 on a CPU and 16,384 on a GPU.
+        distributed: share the work among torch.distributed ranks, each of which passes the same batch.
+        progress: show a bar once the work has taken 2 seconds.
+    """
+    if rows not in ("counted", "all"):
+        raise ValueError(f"rows must be 'counted' or 'all', not {rows!r}")
+    if whole_number("examples", examples, 0) > MAX_EXAMPLES:
+        raise ValueError(f"examples is {examples}, and the limit is {MAX_EXAMPLES}; per_token=True keeps every row")
+    if distributed and (per_token or patterns is not None):
+        raise ValueError("per_token and patterns are not gathered across ranks; leave distributed=True out")
+    anatomy = anatomy_of(model, stack)
+    runner, vocabulary = Runner(anatomy, backend), Vocabulary(anatomy, tokenizer)
+    chosen_layers = _check_layers(layers, anatomy.layers)
+    ablation: Ablation | None = None if ablate is None else as_ablation(ablate)
+
+    # A stream is read as it is scored, unless an argument or a result is laid out like the batch.
+    laid_out = per_token or any(x is not None for x in (query_mask, targets, spans, patterns))
+    streaming = is_stream(batch) and not laid_out and not (ablation and ablation.needs_whole_batch)
+    whole = Batch([], 0, 0) if streaming else read_batch(batch, vocabulary)
+
+    own_targets, own_spans = own_scores(targets, spans, whole.shape, torch.device("cpu"))
+    _check_columns(own_targets, own_spans, whole.source_width if anatomy.stack == "cross" else whole.width)
+    built_in = choose_scores(scores, [*own_targets, *own_spans], cross=anatomy.stack == "cross")
+    names = [*built_in, *own_targets, *own_spans]
+    shape = (len(names), anatomy.layers, anatomy.heads)
+    scorer = Scorer(
+        runner,
+        built_in,
+        chosen_layers if names else [],
+        all_rows=rows == "all",
+        exclude_first=exclude_first,
+        tally=Tally.empty(*shape),
+        query_mask=None if query_mask is None else column_mask("query_mask", query_mask, whole.shape),
+        targets=own_targets,
+        spans=own_spans,
+        per_token=_per_token_room((*shape, *whole.shape)) if per_token else None,
+        patterns=None if patterns is None else PatternCollector(patterns, anatomy, whole),
+        places=Places.empty(*shape, examples) if examples else None,
+    )
+    if not names and not (scorer.patterns and scorer.patterns.layers):
+        raise ValueError("nothing was asked for: name at least one score, or a head for patterns")
+    edits = ablation and PassAblation(ablation, runner, vocabulary, whole)
+
+    def add(micro: MicroBatch) -> None:
+        with edits.applied(micro) if edits else nullcontext():
+            scorer.add(micro)
+
+    sizes: Counter[str] = Counter()
+    sequences = _counted(read_batches(batch, vocabulary) if streaming else [whole], sizes)
+    passes = _shown(micro_batches(sequences, anatomy, pass_tokens), sum(map(len, whole.sequences)), progress)
+    if distributed:
+        score_shared(scorer, passes, add)
+    else:
+        for micro in passes:
+            add(micro)
+
+    settings = {"layers": scorer.layers, "rows": rows, "exclude_first": bool(exclude_first)}
+    settings |= {"ablation": edits and edits.description, "default_probe": batch is None}
+    maps = scorer.patterns.result() if scorer.patterns else None
+    if maps is not None:
+        maps.tokenizer = vocabulary.found_tokenizer
+    return HeadScores(
+        names,
+        scorer.tally,
+        provenance(runner) | settings | sizes,
+        per_token=None if scorer.per_token is None else dict(zip(names, scorer.per_token, strict=True)),
+        patterns=maps,
+        places=scorer.places,
+    )
+
+
+def attention_patterns(
+    model: ModelLike,
+    batch: Any,
+    heads: Iterable[HeadLike] | None = None,
+    *,
+    queries: Any = None,
+    pool: int | None = None,
+    top_k: int | None = None,
+    received: bool = False,
+    **options: Any,
+) -> PatternMaps:
+    """{Head: pattern} for the given heads, or for all. Only what is asked for is ever stored.
+
+    Each pattern is [B, T, T] in the layout of the batch, with 0 for padding, unless:
+        queries: an index, indices or a slice among each row's real tokens gives just those rows: [B, Q, T].
+        pool: [B, ceil(Q / pool), ceil(T / pool)], the mass on a block of keys averaged over a block of queries.
+        top_k: `TopKeys` (weights, keys), each [B, Q, top_k].
+        received: [B, T], each key's mean weight from the queries that can see it.
+
+    Other options are those of `score_heads`, such as `tokenizer`, `ablate`, `stack` and `backend`.
+    """
+    wanted = Patterns(heads, queries, pool, top_k, received)
+    return score_heads(model, batch, scores=(), patterns=wanted, **options).patterns
+
+
+def _check_layers(layers: Any, count: int) -> list[int]:
+    if layers is None or isinstance(layers, slice):
+        layers = range(count)[layers or slice(None)]
+    listed = torch.as_tensor(layers).flatten().tolist() if isinstance(layers, numbers.Number | torch.Tensor) else layers
+    chosen = sorted({whole_number("a layer", layer, 0) for layer in listed})
+    if not chosen or chosen[-1] >= count:
+        raise ValueError(f"layers must be one or more of 0 to {count - 1}, not {chosen}")
+    return chosen
+
+
+def _check_columns(targets: dict[str, torch.Tensor], spans: dict[str, torch.Tensor], width: int) -> None:
+    for name, target in targets.items():
+        if target.max() >= width:
+            raise ValueError(f"targets[{name!r}] names column {int(target.max())}, but the batch has {width}")
+    for name, span in spans.items():
+        if span.min() < 0 or (span[..., 0] > span[..., 1]).any():
+            raise ValueError(f"spans[{name!r}] needs 0 <= start <= stop, as columns of the batch")
+
+
+def _per_token_room(shape: tuple[int, ...]) -> torch.Tensor:
+    size = 4 * torch.Size(shape).numel()
+    check_fits(f"per_token values of shape {list(shape)}", size, "choose fewer with scores=, or keep only examples=")
+    return torch.full(shape, torch.nan, dtype=torch.float32)
+
+
+def _counted(batches: Iterable[Batch], sizes: Counter[str]) -> Iterator[TokenSequence]:
+    for batch in batches:
+        sizes.update(batch_rows=batch.rows, sequences=len(batch.sequences), tokens=sum(map(len, batch.sequences)))
+        yield from batch.sequences
+
+
+def _shown(passes: Iterable[MicroBatch], tokens: int, show: bool) -> Iterator[MicroBatch]:
+    with progress_bar("scoring heads", "tokens", tokens or None, show=show) as bar:
+        for micro in passes:
+            yield micro
+            bar.update(micro.tokens)

@@ -1,0 +1,1 @@
+"""Tools for training runs: head scores over time, and BEMA."""
