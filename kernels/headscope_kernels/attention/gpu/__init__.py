@@ -90,6 +90,7 @@ def plan(
     }
     many_sums = request.tokens is not None or request.entropy or request.distance or request.argmax
     tiling = rows_tiling(capability, q.dtype, _padded(max(head_size, value_size)), logits.bias is not None, many_sums)
+    tokens = None if request.tokens is None else _token_pairs(request.tokens, tiling.BLOCK_M)
     arguments = {
         **shared,
         **tiling._asdict(),
@@ -103,7 +104,9 @@ def plan(
         "TargetMass": measured.part("target_mass"),
         "Spans": _contiguous(request.spans),
         "SpanMass": measured.part("span_mass"),
-        "Tokens": None if request.tokens is None else _token_pairs(request.tokens, tiling.BLOCK_M),
+        "Tokens": tokens,
+        "token_count": 0 if tokens is None else tokens.shape[1],
+        "first_query": int(request.first_query),
         "MatchMass": measured.part("match_mass"),
         "Entropy": measured.part("entropy"),
         "Distance": measured.part("distance"),

@@ -32,7 +32,8 @@ def _sweep(
     Tiles that are not on an EDGE need no mask, and hold only earlier keys where DISTANCE or Tokens is on.
     """
     acc, m_i, l_i, exponents, distance, copies, successors, argmax = state
-    q, rows, real, first, stop, token = queries
+    q, rows, real, first, stop, own = queries
+    positions, token = own
     begin, end, skip_at, skipped = tiles
     for step in range(begin, end - skipped, BLOCK_N):
         start = tl.where(step >= skip_at, step + skipped, step) if EDGE else step
@@ -56,15 +57,15 @@ def _sweep(
                 x = tl.maximum(x, -200.0)  # so that p * x is 0 on masked keys
             exponents = (exponents + drop * l_i) * alpha + tl.sum(p * x, 1)
         if DISTANCE:
-            gap = rows.to(tl.float32)[:, None] - keys.to(tl.float32)[None, :]
+            gap = positions.to(tl.float32)[:, None] - keys.to(tl.float32)[None, :]
             distance = distance * alpha + tl.sum(p * (tl.abs(gap) if EDGE else gap), 1)
         if Tokens is not None:
             token_before, key_token = tl.split(tl.load(Tokens + 2 * keys[:, None] + tl.arange(0, 2)[None, :]))
             is_copy = token[:, None] == key_token[None, :]
             is_successor = token[:, None] == token_before[None, :]
             if EDGE:
-                is_copy &= keys[None, :] < rows[:, None]
-                is_successor &= keys[None, :] <= rows[:, None]
+                is_copy &= keys[None, :] < positions[:, None]
+                is_successor &= keys[None, :] <= positions[:, None]
             copies = copies * alpha + tl.sum(p * is_copy.to(tl.float32), 1)
             successors = successors * alpha + tl.sum(p * is_successor.to(tl.float32), 1)
         l_i = l_i * alpha + tl.sum(p, 1)
@@ -122,13 +123,13 @@ def _span_sum(
 
 
 @triton.jit(  # none of these may make another length compile it again
-    do_not_specialize=["batch", "length", "target_count", "span_count"],
+    do_not_specialize=["batch", "length", "target_count", "span_count", "first_query", "token_count"],
     do_not_specialize_on_alignment=["SpanMass", "MatchMass", "Entropy", "Distance", "MaxWeight"],
 )
 def rows_kernel(
     Q, K, Bias, KeyRanges, Normaliser, q_strides, k_strides, bias_strides, scale, softcap, to_log2, heads, group,
     length, V, Out, v_strides, out_strides, Sinks, Ablated, Targets, TargetMass, Spans, SpanMass, Tokens, MatchMass,
-    Entropy, Distance, MaxWeight, Argmax, batch, target_count, span_count,
+    Entropy, Distance, MaxWeight, Argmax, batch, target_count, span_count, first_query, token_count,
     EXCLUDE_FIRST: tl.constexpr, WIDE: tl.constexpr, VALUE: tl.constexpr, BLOCK_VALUE: tl.constexpr,
     HEAD: tl.constexpr, BLOCK_HEAD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -154,9 +155,9 @@ def rows_kernel(
     v_offset = head_offset(v_strides, sequence, head // group)
     token = rows
     if Tokens is not None:
-        Tokens += sequence.to(tl.int64) * blocks * (2 * BLOCK_M)
-        token = tl.load(Tokens + 2 * rows + 1)
-    queries = (q, rows, real, measured_first, stop, token)
+        Tokens += sequence.to(tl.int64) * token_count * 2
+        token = tl.load(Tokens + 2 * (first_query + rows) + 1, mask=exists, other=-1.0)
+    queries = (q, rows, real, measured_first, stop, (first_query + rows, token))
 
     # Tiles in [inner_begin, inner_end) are seen whole by every real row.
     begin, end = hull(measured_first, stop)
@@ -164,7 +165,7 @@ def rows_kernel(
     inner_begin = tl.cdiv(tl.max(tl.where(real, measured_first, 0)), BLOCK_N) * BLOCK_N
     inner_end = tl.min(tl.where(real, stop, end))
     if Tokens is not None or Distance is not None:
-        inner_end = tl.minimum(inner_end, first_row)
+        inner_end = tl.minimum(inner_end, first_query + first_row)
     inner_end = tl.maximum(inner_end // BLOCK_N * BLOCK_N, inner_begin)
 
     zeros = tl.zeros([BLOCK_M], tl.float32)
@@ -199,8 +200,8 @@ def rows_kernel(
     out_inverse = inverse
     if EXCLUDE_FIRST:  # key 0 joins only now: nothing is subtracted, so nothing cancels
         state = _sweep(
-            state, (q, rows, real, first, tl.minimum(stop, 1), token), (0, 1, 1, 0), source, V, v_offset, v_strides,
-            None, to_log2, True, False, False, False, False, HEAD, VALUE, BLOCK_N, PRECISION,
+            state, (q, rows, real, first, tl.minimum(stop, 1), queries[5]), (0, 1, 1, 0), source, V, v_offset,
+            v_strides, None, to_log2, True, False, False, False, False, HEAD, VALUE, BLOCK_N, PRECISION,
         )  # fmt: skip
         acc, m_i, l_i = state[0], state[1], state[2]
         out_inverse = tl.div_rn(zeros + 1, _denominator(m_i, l_i, Sinks, head, unit))
