@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from headscope.batches.padding import PaddingCheck, unpadded_labels
 from headscope.batches.probes import make_probe
 from headscope.batches.sequences import Batch, TokenSequence, join
 from headscope.core.arguments import booleans, integers
 from headscope.models.tokens import Vocabulary
 from headscope_kernels.attention.problem import MAX_LENGTH
 
-_PADDING_RUN = 3
 _UNSUPPORTED_KEYS = {
     "inputs_embeds",
     "pixel_values",
@@ -33,15 +33,17 @@ def is_stream(batch: Any) -> bool:
     if batch is None or isinstance(batch, str | bytes | Mapping | Tensor | np.ndarray):
         return False
     if isinstance(batch, list | tuple):
-        return bool(batch) and (isinstance(batch[0], Mapping) or _depth(batch[0]) >= 2)
+        if all(map(_is_pair, batch)):
+            return False
+        return isinstance(batch[0], Mapping) or _depth(batch[0]) >= 2
     return isinstance(batch, Iterable | Dataset)
 
 
 def read_batches(batch: Any, vocabulary: Vocabulary) -> Iterator[Batch]:
     """Each batch as it is needed. Rows are numbered through all of them."""
-    rows, empty = 0, True
+    rows, empty, check = 0, True, PaddingCheck(vocabulary)
     for part in _parts(make_probe(vocabulary) if batch is None else batch):
-        read = _read(part, vocabulary, rows)
+        read = _read(part, vocabulary, rows, check)
         rows, empty = rows + read.rows, empty and not read.sequences
         yield read
     if empty:
@@ -50,6 +52,15 @@ def read_batches(batch: Any, vocabulary: Vocabulary) -> Iterator[Batch]:
 
 def read_batch(batch: Any, vocabulary: Vocabulary) -> Batch:
     return join(read_batches(batch, vocabulary))
+
+
+def _is_texts(value: Any) -> bool:
+    return isinstance(value, tuple) and bool(value) and all(isinstance(text, str) for text in value)
+
+
+def _is_pair(value: Any) -> bool:
+    """Inside a batch, a tuple of two strings is one row, as it is for a tokenizer."""
+    return _is_texts(value) and len(value) == 2
 
 
 def _depth(value: Any) -> int:
@@ -66,8 +77,17 @@ def _parts(batch: Any) -> Iterator[Any]:
         return
     if hasattr(batch, "columns") or (isinstance(batch, Iterable) and hasattr(batch, "readline")):
         raise TypeError(f"a {type(batch).__name__} is not a batch; pass a list of its texts")
+    pairs = None  # whether its tuples of strings are sentence pairs; the first one tells
     for part in batch:
         _refuse_ids_beside_mask(part)
+        if _is_texts(part):
+            pairs = _is_pair(part) if pairs is None else pairs
+            if pairs and not _is_pair(part):
+                raise TypeError(f"sentence pairs are followed by a tuple of {len(part)}; pass separate texts in lists")
+            yield [part] if pairs else part
+            continue
+        if isinstance(batch, DataLoader) and isinstance(part, list) and any(map(_is_texts, part)):
+            raise TypeError("this DataLoader turns tuples of strings on their side; pass its dataset instead")
         if isinstance(part, numbers.Number):
             raise TypeError(f"a {type(batch).__name__} of numbers is not a batch; pass a list or a tensor of ids")
         one_example = isinstance(batch, Dataset) and isinstance(part, tuple) and any(map(torch.is_tensor, part))
@@ -101,7 +121,7 @@ def _is_transposed(ids: Any) -> bool:
     )
 
 
-def _read(part: Any, vocabulary: Vocabulary, first_row: int) -> Batch:
+def _read(part: Any, vocabulary: Vocabulary, first_row: int, check: PaddingCheck) -> Batch:
     fields = dict(part) if isinstance(part, Mapping) else {"input_ids": part}
     if unsupported := [key for key in _UNSUPPORTED_KEYS if fields.get(key) is not None]:
         raise ValueError(f"the batch holds {unsupported[0]}; headscope takes token ids only")
@@ -110,20 +130,31 @@ def _read(part: Any, vocabulary: Vocabulary, first_row: int) -> Batch:
         raise ValueError(f"a batch needs 'input_ids' or 'text', but this one has {', '.join(map(repr, fields))}")
     if isinstance(ids, np.ndarray) and ids.dtype.kind in "OU":
         ids = ids.tolist()
-    if isinstance(ids, str) or (isinstance(ids, list | tuple) and any(isinstance(text, str) for text in ids)):
-        fields |= _tokenize([ids] if isinstance(ids, str) else list(ids), vocabulary)
-    batch = _split(fields, vocabulary, first_row)
-    return (
-        batch if vocabulary.anatomy.stack in (None, "encoder") else _with_decoder(batch, fields, vocabulary, first_row)
-    )
+    texts = [ids] if isinstance(ids, str) else ids
+    if isinstance(texts, list | tuple) and any(isinstance(text, str) or _is_pair(text) for text in texts):
+        if (second := fields.get("text_pair")) is not None:
+            second = [second] if isinstance(second, str) else second
+            if len(second) != len(texts):
+                raise ValueError(f"the batch has {len(texts)} rows of text, but {len(second)} of text_pair")
+            texts = zip(texts, second, strict=True)
+        fields |= _tokenize(list(texts), vocabulary)
+    fields.setdefault("input_ids", ids)
+    batch = _split(fields, vocabulary, first_row, check)
+    if vocabulary.anatomy.stack in (None, "encoder"):
+        return batch
+    return _with_decoder(batch, fields, vocabulary, first_row, check)
 
 
 def _tokenize(texts: list[Any], vocabulary: Vocabulary) -> dict[str, Any]:
-    if others := [text for text in texts if not isinstance(text, str)]:
-        raise TypeError(f"a batch of strings also holds a {type(others[0]).__name__}")
-    ids = vocabulary.tokenizer(texts, verbose=False)["input_ids"]
-    ids = [row if text else [] for row, text in zip(ids, texts, strict=True)]  # no BOS for an empty string
-    return {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}
+    if all(map(_is_pair, texts)):
+        encoded = vocabulary.tokenizer(*map(list, zip(*texts, strict=True)), verbose=False)
+        fields = {name: encoded[name] for name in ("input_ids", "token_type_ids") if name in encoded}
+    elif others := [text for text in texts if not isinstance(text, str)]:
+        raise TypeError(f"a batch is all strings or all pairs of strings, and this one holds {others[0]!r:.60}")
+    else:
+        rows = zip(vocabulary.tokenize(texts), texts, strict=True)
+        fields = {"input_ids": [row.ids if text else [] for row, text in rows]}  # no BOS for an empty string
+    return fields | {"attention_mask": [[1] * len(row) for row in fields["input_ids"]]}
 
 
 def _rows(name: str, value: Any) -> list[Tensor]:
@@ -139,7 +170,9 @@ def _rows(name: str, value: Any) -> list[Tensor]:
     return [tensor] if tensor.dim() == 1 else list(tensor.unbind())
 
 
-def _split(fields: dict[str, Any], vocabulary: Vocabulary, first_row: int, prefix: str = "") -> Batch:
+def _split(
+    fields: dict[str, Any], vocabulary: Vocabulary, first_row: int, check: PaddingCheck, prefix: str = ""
+) -> Batch:
     ids = _rows(f"{prefix}input_ids", fields[f"{prefix}input_ids"])
 
     def beside_ids(name: str) -> list[Any]:
@@ -152,14 +185,14 @@ def _split(fields: dict[str, Any], vocabulary: Vocabulary, first_row: int, prefi
             raise ValueError(f"{prefix}{name} has shape {shapes[0]}, which is not that of the ids, {shapes[1]}")
         return rows
 
+    if fields.get(f"{prefix}attention_mask") is None:
+        check(ids, first_row, prefix)
     sequences = []
     others = map(beside_ids, ("attention_mask", "position_ids", "token_type_ids"))
     # Labels of another shape are those of a classifier or a decoder.
     per_token = vocabulary.anatomy.stack is None and _fits(fields.get("labels"), ids)
     labels = beside_ids("labels") if per_token else [None] * len(ids)
     for row, (row_ids, mask, positions, *extras) in enumerate(zip(ids, *others, labels, strict=True), first_row):
-        if mask is None:
-            _refuse_bare_padding(row_ids, row, vocabulary, f"{prefix}attention_mask")
         columns = torch.arange(len(row_ids)) if mask is None else mask.nonzero()[:, 0]
         for part in _unpack(columns, positions, row) if len(columns) else ():
             types, part_labels = (x if x is None else x[part] for x in extras)
@@ -185,16 +218,6 @@ def _unpack(columns: Tensor, positions: Tensor | None, row: int) -> tuple[Tensor
     return columns.tensor_split(starts.nonzero()[1:, 0])
 
 
-def _refuse_bare_padding(ids: Tensor, row: int, vocabulary: Vocabulary, mask_name: str) -> None:
-    for end in (ids[:_PADDING_RUN].tolist(), ids[-_PADDING_RUN:].tolist()):
-        is_run = len(end) == _PADDING_RUN and len(set(end)) == 1
-        if is_run and (ids != end[0]).any() and end[0] in vocabulary.padding_ids:
-            raise ValueError(
-                f"row {row} looks padded (a run of id {end[0]} at one end), and padding scored as text gives wrong "
-                f"results; pass the ids with their {mask_name}, which is all ones if these tokens are real"
-            )
-
-
 def _check_limits(sequences: list[TokenSequence], vocabulary: Vocabulary) -> None:
     if not sequences:
         return
@@ -212,7 +235,9 @@ def _check_limits(sequences: list[TokenSequence], vocabulary: Vocabulary) -> Non
                 raise ValueError(f"token_type_ids of row {sequence.row} must be 0 to {kinds - 1} for {anatomy.name}")
 
 
-def _with_decoder(sources: Batch, fields: dict[str, Any], vocabulary: Vocabulary, first_row: int) -> Batch:
+def _with_decoder(
+    sources: Batch, fields: dict[str, Any], vocabulary: Vocabulary, first_row: int, check: PaddingCheck
+) -> Batch:
     """The decoder's sequences: `decoder_input_ids`, or else the labels, or else the input itself, shifted right."""
     by_row = {source.row: source for source in sources.sequences}
     if len(by_row) < len(sources.sequences):
@@ -222,7 +247,7 @@ def _with_decoder(sources: Batch, fields: dict[str, Any], vocabulary: Vocabulary
         return F.pad(ids[:-1], (1, 0), value=vocabulary.decoder_start)
 
     if fields.get("decoder_input_ids") is None and fields.get("labels") is not None:
-        labels = [row[row != -100] for row in _rows("labels", fields["labels"])]
+        labels = [unpadded_labels(row, vocabulary) for row in _rows("labels", fields["labels"])]
         fields = {"decoder_input_ids": [shifted(row) for row in labels]}
         fields["decoder_attention_mask"] = [torch.ones_like(row) for row in fields["decoder_input_ids"]]
     if fields.get("decoder_input_ids") is None:
@@ -230,7 +255,7 @@ def _with_decoder(sources: Batch, fields: dict[str, Any], vocabulary: Vocabulary
             sources, sequences=[TokenSequence(shifted(s.ids), s.row, s.columns) for s in by_row.values()]
         )
     else:
-        batch = _split(fields, vocabulary, first_row, "decoder_")
+        batch = _split(fields, vocabulary, first_row, check, "decoder_")
     if batch.rows != sources.rows or [s.row for s in batch.sequences] != list(by_row):
         raise ValueError("each row of input_ids needs one row of decoder ids, and neither may be empty")
     sequences = [dataclasses.replace(s, source=by_row[s.row]) for s in batch.sequences]

@@ -21,9 +21,9 @@ class Windows:
 
     def __init__(self, model: ModelLike, texts: str | Iterable[str], size: int | None = None, *, tokenizer: Any = None):
         anatomy = anatomy_of(model)
-        self._tokenizer = Vocabulary(anatomy, tokenizer).tokenizer
+        self._vocabulary = Vocabulary(anatomy, tokenizer)
         self._texts = [texts] if isinstance(texts, str) else texts
-        smallest = self._tokenizer.num_special_tokens_to_add() + 1
+        smallest = self._vocabulary.tokenizer.num_special_tokens_to_add() + 1
         self.size = whole_number("size", (anatomy.context or _DEFAULT_WINDOW) if size is None else size, smallest)
         if anatomy.max_length and self.size > anatomy.max_length:
             raise ValueError(
@@ -39,16 +39,17 @@ class Windows:
         self.texts = self.empty = self.split = self.windows = 0
         self._first_rows = array("q")
         for text in self._texts:
+            if not isinstance(text, str):
+                raise TypeError(f"Windows cuts strings, and these texts hold a {type(text).__name__}")
             self._first_rows.append(self.windows)
             self.texts += 1
             if not text.strip():
                 self.empty += 1
                 continue
-            encoded = self._tokenizer(text, return_special_tokens_mask=True, verbose=False)
-            ids, added = encoded["input_ids"], [*encoded["special_tokens_mask"], 0]
-            first, stop = added.index(0), len(ids) - [*added[-2::-1], 0].index(0)
-            step = self._step = self.size - (len(ids) - (stop - first))
-            windows = [ids[:first] + ids[i : min(i + step, stop)] + ids[stop:] for i in range(first, stop, step)]
+            [(opening, body, closing)] = self._vocabulary.tokenize([text])
+            step = self._step = self.size - len(opening) - len(closing)
+            windows = [opening + body[i : i + step] + closing for i in range(0, len(body), step)]
+            self.empty += not windows
             self.split += len(windows) > 1
             self.windows += len(windows)
             yield {"input_ids": windows, "attention_mask": [[1] * len(window) for window in windows]}

@@ -5,10 +5,12 @@ Those modules import torch only inside `run`, so that `--help` answers at once.
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from headscope.core.text import printable
 from headscope.version import __version__
 
 COMMANDS = {
@@ -23,7 +25,7 @@ COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,8 +42,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(words)
     try:
         args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`. Each command writes its files before it prints.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        return 141
     except (ValueError, TypeError, OSError, ImportError) as error:
-        print("headscope:", *str(error).split(), file=sys.stderr)
+        print("headscope:", *printable(error).split(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("headscope: interrupted", file=sys.stderr)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from headscope.cli.options import add_model_options, add_text_options, load_model, positive, read_texts
 from headscope.core.files import check_writable
+from headscope.core.text import printable
 
 
 def _threshold(text: str) -> tuple[str, float]:
@@ -57,4 +58,4 @@ def run(args: argparse.Namespace) -> None:
         stack=args.stack,
     )
     print(result)
-    print(*result.notes, f"wrote {args.out}", sep="\n", file=sys.stderr)
+    print(*result.notes, f"wrote {printable(args.out)}", sep="\n", file=sys.stderr)

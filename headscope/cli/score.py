@@ -36,9 +36,9 @@ def run(args: argparse.Namespace) -> None:
             progress=not rank,
         )
     if not rank:
-        options.print_result(args, scores, scores.table(args.top), windows.summary() if windows else None)
         if args.out:
             scores.save(args.out)
+        options.print_result(args, scores, scores.table(args.top), windows.summary() if windows else None)
 
 
 @contextmanager

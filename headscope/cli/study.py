@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from headscope.core.text import printable
 from headscope.studies.catalog import PRESET_NAMES, STUDIES, import_study
 
 
@@ -58,4 +59,4 @@ def run(args: argparse.Namespace) -> None:
     width = max(map(len, summary))
     for name, value in summary.items():
         print(name.ljust(width), f"{value:.4g}" if isinstance(value, float) else "-" if value is None else value)
-    print(f"results.json and the figures are in {args.out}", file=sys.stderr)
+    print(f"results.json and the figures are in {printable(args.out)}", file=sys.stderr)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from headscope.core.heads import Head, check_heads, rank_heads
 from headscope.core.plottable import Plottable
+from headscope.core.text import printable
 from headscope.scores.definitions import unknown_score
 
 if TYPE_CHECKING:
@@ -79,7 +80,8 @@ class HeadValues(Mapping[str, Tensor], Plottable):
                 cells = [f"{head!r:>5} {values[head]:<7.{3 if abs(values[head]) < 100 else 1}f}" for head in ranked]
                 lines[label + name] = f"none: {self.why_missing(name)}" if values.isnan().all() else " ".join(cells)
         width = max(map(len, lines), default=0)
-        return "\n".join([self.title(), *(f"  {label:<{width}}  {line}".rstrip() for label, line in lines.items())])
+        rows = [f"  {label:<{width}}  {line}".rstrip() for label, line in lines.items()]
+        return printable("\n".join([self.title(), *rows]))
 
     def __repr__(self) -> str:
         return self.table()

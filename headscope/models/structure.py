@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from headscope.core.text import model_name
+
 STACKS = ("encoder", "decoder", "cross")
 # A model with a module or buffer of one of these names has a fixed table of positions.
 _POSITION_TABLES = {"wpe", "position_embeddings", "embed_positions", "positions_embed", "pos_encoding"}
@@ -31,7 +33,7 @@ class Anatomy:
 
     @property
     def name(self) -> str:
-        return getattr(self.model, "name_or_path", "") or type(self.model).__name__
+        return model_name(getattr(self.model, "name_or_path", "") or "") or type(self.model).__name__
 
     @property
     def device(self) -> torch.device:

@@ -1,8 +1,9 @@
 """What a model's tokens mean: its tokenizer, and its special ids."""
 
+import os
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,7 +11,43 @@ from headscope.core.arguments import integers
 from headscope.models.loading import given_tokenizer, load_tokenizer
 from headscope.models.structure import Anatomy
 
-_load_once = lru_cache(maxsize=4)(load_tokenizer)
+
+class Tokenized(NamedTuple):
+    """A text's ids, apart from the special ones that the tokenizer puts around every text."""
+
+    opening: list[int]
+    body: list[int]
+    closing: list[int]
+
+    @property
+    def ids(self) -> list[int]:
+        return self.opening + self.body + self.closing
+
+
+def _take_apart(ids: list[int], added: list[int]) -> Tokenized:
+    start = [*added, 0].index(0)
+    stop = max(start, len(ids) - [*reversed(added), 0].index(0))
+    opening, body, closing = ids[:start], ids[start:stop], ids[stop:]
+    if body[: len(opening)] == opening:
+        body = body[len(opening) :]
+    if closing and body[-len(closing) :] == closing:
+        body = body[: -len(closing)]
+    return Tokenized(opening, body, closing)
+
+
+def saved_tokenizer(source: str) -> Any:
+    """The tokenizer of a hub name or a folder, or None. It is loaded again only once the folder's files change."""
+    files = os.scandir(source) if os.path.isdir(source) else ()
+    stats = ((file.name, file.stat()) for file in files if file.is_file())
+    return _load_once(source, frozenset((name, s.st_ino, s.st_size, s.st_ctime_ns) for name, s in stats))
+
+
+@lru_cache(maxsize=4)
+def _load_once(source: str, version: object) -> Any:
+    try:
+        return load_tokenizer(source)
+    except ValueError:
+        return None
 
 
 class Vocabulary:
@@ -23,18 +60,18 @@ class Vocabulary:
     @cached_property
     def found_tokenizer(self) -> Any:
         name = getattr(self.anatomy.model, "name_or_path", "")
-        if self._given is not None or not name:
-            return self._given
-        try:
-            return _load_once(name)
-        except ValueError:
-            return None
+        return self._given if self._given is not None or not name else saved_tokenizer(os.fspath(name))
 
     @property
     def tokenizer(self) -> Any:
         if self.found_tokenizer is None:
             raise ValueError(f"found no tokenizer for {self.anatomy.name}; pass tokenizer=, or token ids")
         return self.found_tokenizer
+
+    def tokenize(self, texts: list[str]) -> list[Tokenized]:
+        """With the tokenizer's special tokens once, also where a text spells them out, as a rendered chat does."""
+        encoded = self.tokenizer(texts, return_special_tokens_mask=True, verbose=False)
+        return list(map(_take_apart, encoded["input_ids"], encoded["special_tokens_mask"]))
 
     def encode(self, part: str | Sequence[int]) -> list[int]:
         """The ids of a piece of a prompt, with no special token added."""
@@ -71,10 +108,14 @@ class Vocabulary:
     def decoder_start(self) -> int:
         return next(iter(self._ids("decoder_start") or self._ids("bos") or self._ids("pad")), 0)
 
-    @property
-    def padding_ids(self) -> set[int]:
+    def is_boundary(self, token: int) -> bool:
+        """Whether this id begins or ends a text."""
+        return any(token in ids(kind) for ids in (self._configured, self._ids) for kind in ("bos", "eos"))
+
+    def padding_ids(self, *, ask_tokenizer: bool) -> set[int]:
         """People pad with EOS where the model has no pad id."""
-        return {*self._ids("pad"), *(() if self._configured("pad") else self._ids("eos"))}
+        ids = self._ids if ask_tokenizer or self._given is not None else self._configured
+        return {*ids("pad"), *(() if self._configured("pad") else ids("eos"))}
 
     def ordinary_ids(self) -> tuple[int, set[int]]:
         """How many ids the model was trained on (embeddings are often padded past that), and the special ones."""

@@ -1,13 +1,12 @@
 """Tokens as people read them."""
 
-import unicodedata
 from functools import cache
 from typing import Any, NamedTuple
 
 from headscope.core.arguments import integers
+from headscope.core.text import printable
 
 _LONGEST_RUN = 16  # tokens in a row that end inside a character
-_JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of some scripts and emoji
 _MARKS = str.maketrans({" ": "␣", "\n": "↵", "\t": "⇥"})
 
 
@@ -16,17 +15,6 @@ class Piece(NamedTuple):
 
     text: str
     tokens: int
-
-
-def escaped(character: str) -> str:
-    return character.encode("unicode_escape").decode()
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, which would hide or reorder the text around them. Newlines and tabs stay."""
-    return "".join(
-        escaped(c) if unicodedata.category(c) in ("Cc", "Cf", "Cs") and c not in "\n\t" + _JOINERS else c for c in text
-    )
 
 
 def _is_whole(text: str) -> bool:

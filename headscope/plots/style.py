@@ -13,7 +13,7 @@ from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
 from headscope.core.arguments import as_tensor
-from headscope.plots.labels import escaped
+from headscope.core.text import escaped
 
 # Okabe and Ito's palette, without its yellow. Lines differ in dashes too, so that colour is never the only cue.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")

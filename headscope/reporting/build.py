@@ -8,13 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
+from headscope.batches.corpus import FileTexts, read_texts
 from headscope.core.arguments import whole_number
 from headscope.core.devices import cpu_by_default
 from headscope.core.files import check_writable
 from headscope.models.loading import ModelLike
 from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
-from headscope.plots.labels import printable, text_pieces
+from headscope.plots.labels import text_pieces
 from headscope.plots.style import DIVERGING_STOPS, SEQUENTIAL_STOPS
 from headscope.reporting.attention import MAX_TOKENS, measure_attention
 from headscope.reporting.circuits import ABLATIONS, find_partners, measure_effects
@@ -58,8 +59,10 @@ def report(
     """
     roles = choose_roles(thresholds)
     _check(max_tokens, ablation, ablation_tokens, stack)
+    if isinstance(text, os.PathLike):
+        text = read_texts(text)
     if out is not None:
-        check_writable(out, [os.fspath(text)] if isinstance(text, os.PathLike) else [])
+        check_writable(out, [text.path if isinstance(text, FileTexts) else None])
     anatomy = anatomy_of(model, stack)
     vocabulary = Vocabulary(anatomy, tokenizer)
     limit = max_tokens or min(anatomy.context or DEFAULT_TOKENS, DEFAULT_TOKENS)
@@ -76,7 +79,7 @@ def report(
 
     info, length = on_probe.info, f"{len(chosen.ids):,} token{'s' * (len(chosen.ids) > 1)}"
     data = {
-        "model": printable(anatomy.name + f" ({anatomy.stack})" * bool(anatomy.stack)),
+        "model": f"{anatomy.name} ({anatomy.stack})" if anatomy.stack else anatomy.name,
         "layers": anatomy.layers,
         "heads": anatomy.heads,
         "probe": f"{info['sequences']} sequences of repeated random tokens",

@@ -11,7 +11,7 @@ from string import Template
 from typing import Any
 
 from headscope.ablation.effects import HeadEffects
-from headscope.core.files import atomic_path
+from headscope.core.files import atomic_path, check_writable
 from headscope.core.heads import Head
 from headscope.scores.results import HeadScores
 
@@ -30,8 +30,8 @@ class Report:
     notes: list[str]  # what was cut or is not available
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the page, whole or not at all."""
-        with atomic_path(path) as temporary:
+        """Writes the page, whole or not at all. A file that headscope did not write is never replaced."""
+        with atomic_path(check_writable(path)) as temporary:
             temporary.write_bytes(self.html.encode())
 
     def _repr_html_(self) -> str:

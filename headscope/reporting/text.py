@@ -2,11 +2,9 @@
 
 import itertools
 import numbers
-import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from headscope.batches.corpus import read_texts
 from headscope.batches.probes import make_probe
 from headscope.batches.reading import read_batch
 from headscope.core.arguments import integers
@@ -33,8 +31,6 @@ def choose_text(text: Any, vocabulary: Vocabulary, limit: int) -> Text:
         return Text(make_probe(vocabulary)[0, :limit].tolist(), "repeated random tokens", False)
     if text is None:
         return _tokenized([PASSAGE], vocabulary, limit)._replace(source="a built-in passage")
-    if isinstance(text, os.PathLike):
-        text = read_texts(text)
     if isinstance(text, bytes | dict) or hasattr(text, "keys") or not isinstance(text, Iterable):
         raise TypeError(f"text must be a string, strings, a Path or one row of ids, not {type(text).__name__}")
     items = iter([text] if isinstance(text, str) else text)
@@ -62,9 +58,9 @@ def _tokenized(texts: Iterable[str], vocabulary: Vocabulary, limit: int) -> Text
             break
     if not parts:
         raise ValueError("the text is empty; leave it out to get a built-in passage")
-    encoded = vocabulary.tokenizer("\n".join(parts)[:room], return_special_tokens_mask=True, verbose=False)
-    ids = encoded["input_ids"]
+    [tokenized] = vocabulary.tokenize(["\n".join(parts)[:room]])
+    ids = tokenized.ids
     if len(ids) <= limit:
         return Text(ids, "your text", size > room)
-    closing = min(len(list(itertools.takewhile(bool, reversed(encoded["special_tokens_mask"])))), limit - 1)
+    closing = min(len(tokenized.closing), limit - 1)
     return Text(ids[: limit - closing] + ids[len(ids) - closing :], "your text", True)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from headscope.core.devices import cpu_by_default
-from headscope.core.files import atomic_path
+from headscope.core.files import atomic_path, check_writable
 from headscope.core.heads import Head
+from headscope.core.text import printable
 from headscope.scores.patterns import PatternMaps, TopKeys
 from headscope.scores.results import HeadScores
 from headscope.scores.tally import Places, Tally
@@ -38,21 +39,19 @@ def save(scores: HeadScores, path: str | os.PathLike[str]) -> None:
         groups["layout"] = {name: getattr(patterns, name) for name in _PATTERN_LAYOUT}
     tensors = {f"{group}/{name}": x.contiguous() for group, named in groups.items() for name, x in named.items()}
     metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "header": json.dumps(header)}
-    with atomic_path(path) as temporary:
-        try:
-            safetensors.torch.save_file(tensors, temporary, metadata)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"cannot write {os.fspath(path)}: {error}") from error
+    with atomic_path(check_writable(path)) as temporary:
+        safetensors.torch.save_file(tensors, temporary, metadata)
 
 
 @cpu_by_default
 def load(path: str | os.PathLike[str]) -> HeadScores:
     """Reads what `HeadScores.save` wrote."""
-    name = os.fspath(path)
-    if os.path.isdir(name):
+    path = os.path.expanduser(path)
+    name = printable(path)
+    if os.path.isdir(path):
         raise IsADirectoryError(f"{name} is a folder; name one file, or read a folder of steps with ScoreHistory")
     try:
-        with safetensors.safe_open(name, "pt") as file:
+        with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise ValueError(f"{name} is a safetensors file, but not one of headscope's results")

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from headscope.core.files import atomic_path
+from headscope.core.files import WriteError, atomic_path, check_writable, is_replaceable
 
 FORMAT = 1
 RECORD = "run.json"
@@ -55,32 +55,60 @@ def claim_folder(folder: Path, record: dict[str, Any], *, overwrite: bool) -> It
     A run that overwrites another works aside, and replaces it only once it has finished.
     """
     if folder.exists() and not folder.is_dir():
-        raise ValueError(f"{folder} is a file; the results need a folder")
+        raise WriteError(f"{folder} is a file; the results need a folder")
     _refuse_foreign_files(folder)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
-        raise ValueError(f"another study is running in {folder}; wait for it or choose another folder") from None
+        raise WriteError(f"another study is running in {folder}; wait for it or choose another folder") from None
     with lock:
-        place = folder / _REPLACEMENT if overwrite and _holds_work(folder) else folder
-        if place == folder:
+        aside = folder / _REPLACEMENT
+        if overwrite and (_is_run(aside, record) or (_holds_work(folder) and not _is_unfinished(folder, record))):
+            place = aside
+            if aside.exists() and not _is_run(aside, record):
+                shutil.rmtree(aside)
+        else:
+            place = folder
             _refuse_other_run(folder, record)
-        elif place.exists() and read_json(place / RECORD) != record:
-            shutil.rmtree(place)
         (place / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
-        write_json(place / RECORD, record)
         try:
+            write_json(place / RECORD, record)
             yield place
         finally:
             if not _holds_work(place):
                 _clear(place)
-        if place != folder:
-            _clear(folder)
-            (folder / CHECKPOINTS).mkdir(exist_ok=True)
-            for path in (place / RECORD, *_checkpoints(place), *place.glob("*.png"), place / RESULTS):
-                path.replace(folder / path.relative_to(place))
-            shutil.rmtree(place)
+        if place == aside:
+            _move_in(aside, folder, record)
+
+
+def _move_in(aside: Path, folder: Path, record: dict[str, Any]) -> None:
+    """Replaces the folder's run by the finished one. Cut off at any point, it goes on when called again."""
+    for figure in _figures(aside):
+        if (target := folder / figure.name) not in _figures(folder):
+            check_writable(target)
+    if not _is_unfinished(folder, record):
+        _clear(folder)
+    write_json(folder / RECORD, record)
+    (folder / CHECKPOINTS).mkdir(exist_ok=True)
+    for path in (*_checkpoints(aside), *_figures(aside), aside / RESULTS):
+        path.replace(folder / path.relative_to(aside))
+    shutil.rmtree(aside)
+
+
+def _is_run(folder: Path, record: dict[str, Any]) -> bool:
+    earlier = read_json(folder / RECORD)
+    return earlier is not None and _difference(earlier, record) is None
+
+
+def _is_unfinished(folder: Path, record: dict[str, Any]) -> bool:
+    return _is_run(folder, record) and not (folder / RESULTS).exists()
+
+
+def _figures(folder: Path) -> list[Path]:
+    """Those of the folder's finished run."""
+    names = (read_json(folder / RESULTS) or {}).get("figures", [])
+    return [path for path in folder.glob("*.png") if path.name in names]
 
 
 def _checkpoints(folder: Path) -> list[Path]:
@@ -91,18 +119,25 @@ def _holds_work(folder: Path) -> bool:
     return (folder / RESULTS).exists() or bool(_checkpoints(folder))
 
 
+def _foreign_files(folder: Path) -> list[Path]:
+    """In a folder with no run, the files that stand where a study's would."""
+    figures = [path for path in folder.glob("*.png") if not (path.is_file() and is_replaceable(path))]
+    return [*(folder / CHECKPOINTS).glob("[!.]*"), *figures]
+
+
 def _refuse_foreign_files(folder: Path) -> None:
     foreign = [path for path in (folder / RESULTS, folder / RECORD) if not read_json(path)]
     if len(foreign) == 2:
-        foreign += [folder / CHECKPOINTS, *folder.glob("*.png")]
+        foreign += _foreign_files(folder)
     for path in filter(Path.exists, foreign):
-        raise ValueError(f"{folder} holds {path.name}, which no study wrote; move it or choose another folder")
+        name = path.relative_to(folder)
+        raise WriteError(f"{folder} holds {name}, which no study wrote; move it or choose another folder")
 
 
 def _refuse_other_run(folder: Path, record: dict[str, Any]) -> None:
     earlier = read_json(folder / RESULTS) or read_json(folder / RECORD)
     if earlier and _holds_work(folder) and (reason := _difference(earlier, record)):
-        raise ValueError(
+        raise WriteError(
             f"{folder} holds other results ({reason}); choose another folder, or replace them with --overwrite "
             "(overwrite=True in Python)"
         )
@@ -114,16 +149,16 @@ def _difference(earlier: dict[str, Any], record: dict[str, Any]) -> str | None:
         if isinstance(here, dict) and isinstance(there, dict):
             if reason := _difference(there, here):
                 return f"{key}: {reason}"
-        elif here != there:
+        elif here != there and not (isinstance(there, str) and here == Path(there).name):  # 0.1.0 kept whole paths
             return f"{key} is {there!r} there and {here!r} here"
     return None
 
 
 def _clear(folder: Path) -> None:
     """Removes what a study wrote, and nothing else."""
-    names = (read_json(folder / RESULTS) or {}).get("figures", [])
-    figures = [path for path in folder.glob("*.png") if path.name in names]
-    for path in (folder / RESULTS, *figures, *_checkpoints(folder), folder / RECORD):
+    for path in (*_figures(folder), folder / RESULTS, *_checkpoints(folder)):
         path.unlink(missing_ok=True)
-    with suppress(OSError):  # the user may keep files there too
+    if not _foreign_files(folder):  # beside the user's own files, the record shows that a study may use the folder
+        (folder / RECORD).unlink(missing_ok=True)
+    with suppress(OSError):
         (folder / CHECKPOINTS).rmdir()

@@ -17,7 +17,8 @@ from torch import nn
 
 import headscope
 from headscope.core.devices import cpu_by_default
-from headscope.core.files import atomic_path
+from headscope.core.files import FIGURE_METADATA, atomic_path, check_writable
+from headscope.core.text import model_name, printable
 from headscope.models.loading import check_device, given_tokenizer, load_tokenizer
 from headscope.studies.catalog import STUDIES, import_study
 from headscope.studies.folder import CHECKPOINTS, FORMAT, RESULTS, claim_folder, plain, read_json, write_json
@@ -60,15 +61,15 @@ def run_study(
             "study": name,
             "seed": seed,
             "device": device.type,
-            "model": None if model is None else getattr(model, "name_or_path", None) or type(model).__name__,
-            "settings": values,
+            "model": None if model is None else _name_of(model),
+            "settings": {key: value.name if isinstance(value, Path) else value for key, value in values.items()},
             "checksums": _checksums(model, tokenizer, values),
             "versions": {"headscope": headscope.__version__},
         }
     )
     with claim_folder(Path(out).expanduser(), record, overwrite=overwrite) as folder:
         if finished := read_json(folder / RESULTS):
-            logger.warning("%s already holds this run's results, so nothing ran", folder)
+            logger.warning("%s already holds this run's results, so nothing ran", printable(folder))
             return finished
         run = Run(seed, device, folder / CHECKPOINTS, progress, model, tokenizer)
         with run.seeded("study"):
@@ -76,8 +77,8 @@ def run_study(
         results = {**record, "versions": _versions(), "threads": torch.get_num_threads(), **findings}
         figures = {f"{stem}.png": figure for stem, figure in study.draw(plain(results, keep_nan=True)).items()}
         for file_name, figure in figures.items():
-            with atomic_path(folder / file_name) as temporary:
-                figure.savefig(temporary, dpi=130)
+            with atomic_path(check_writable(folder / file_name)) as temporary:
+                figure.savefig(temporary, dpi=130, metadata=FIGURE_METADATA)
         results = plain({**results, "figures": list(figures)})
         write_json(folder / RESULTS, results)
     return results
@@ -104,6 +105,10 @@ def _load_model(name: str, model: Any, tokenizer: Any, device: torch.device) -> 
         with suppress(ValueError):  # studies on token ids alone need none
             tokenizer = load_tokenizer(source)
     return model, given_tokenizer(tokenizer)
+
+
+def _name_of(model: nn.Module) -> str:
+    return model_name(getattr(model, "name_or_path", "") or "") or type(model).__name__
 
 
 def _checksums(model: nn.Module | None, tokenizer: Any, settings: dict[str, Any]) -> dict[str, str]:

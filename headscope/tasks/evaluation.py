@@ -90,7 +90,7 @@ def _check_fit(anatomy: Anatomy, task: Task) -> None:
         raise ValueError(f"{anatomy.name} does not predict next tokens, which tasks need")
     vocabulary = Vocabulary(anatomy)
     vocabulary.check(torch.tensor(task.token_ids))
-    if task.tokenizer is not None and task.tokenizer.name_or_path != anatomy.name:
+    if task.tokenizer is not None:
         task.check_tokenizer(vocabulary.found_tokenizer, anatomy.name)
     longest = max(len(prompt) + max(map(len, (answer, *rivals))) - 1 for prompt, answer, rivals in task.examples)
     if anatomy.max_length and longest > anatomy.max_length:

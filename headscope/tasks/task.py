@@ -190,7 +190,8 @@ def from_text(
 
 def _split(opening: Ids, encoded: Iterator[list[int]], counts: Iterable[int]) -> Iterator[Example]:
     for count in counts:
-        prompt, *options = (opening + tuple(next(encoded)) for _ in range(count))
+        texts = (tuple(next(encoded)) for _ in range(count))  # a rendered chat holds its opening already
+        prompt, *options = (ids if ids[: len(opening)] == opening else opening + ids for ids in texts)
         shared = min(common_length(prompt, option) for option in options)
         answer, *rivals = (option[shared:] for option in options)
         yield Example(prompt[:shared], answer, tuple(rivals))

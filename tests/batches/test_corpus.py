@@ -1,6 +1,7 @@
 """Corpora: files as people save them, windows, streaming, and several ranks."""
 
 import csv
+import os
 import weakref
 
 import pytest
@@ -161,3 +162,54 @@ def test_two_ranks_give_the_result_of_one(tmp_path):
 )
 def test_tables_that_only_look_faulty(tmp_path, name, content, text):
     assert read(tmp_path, name, content) == [text]
+
+
+@pytest.mark.parametrize("name", ["a.jl", "a.jsonl.00", "a.JSONL.bak", "records", "a.log"])
+def test_json_lines_under_other_names(tmp_path, name):
+    assert read(tmp_path, name, LINES) == TEXTS
+
+
+@pytest.mark.parametrize(("content", "column"), [(LINES, None), (TABLE, None), (TABLE.replace("text", "body"), "body")])
+def test_records_from_a_pipe(content, column):
+    reader, writer = os.pipe()
+    os.write(writer, content.encode())
+    os.close(writer)
+    assert list(headscope.read_texts(f"/dev/fd/{reader}", column)) == TEXTS
+    os.close(reader)
+
+
+def test_a_text_file_is_records_only_if_its_first_line_is_one(tmp_path):
+    assert read(tmp_path, "a.txt", LINES) == TEXTS
+    for name, text in [("a.txt", '{"a": 1}\nis JSON'), ("a", "Audio, text, and video"), ("a", "{braces} first")]:
+        assert read(tmp_path, name, text) == [text]
+    with pytest.raises(ValueError, match="one JSON object on each line"):
+        read(tmp_path, "a", '[\n  {\n    "text": "a"\n  }\n]\n')
+
+
+@pytest.mark.parametrize("title", ["Reviews,,\n", "reviews,,\n,,\n", "Reviews,,\nMarch,,\n"])
+def test_a_title_that_names_the_column_is_not_the_header(tmp_path, title):
+    assert read(tmp_path, "a.csv", f"{title}id,reviews,stars\n1,good,5\n2,bad,1\n", "reviews") == ["good", "bad"]
+    assert read(tmp_path, "a.csv", f"{title}reviews,id,stars\ngood,1,5\n", "reviews") == ["good"]
+    with pytest.raises(ValueError, match="no column 'reviews'"):
+        read(tmp_path, "a.csv", f"{title}id,body,stars\n1,good,5\n", "reviews")
+
+
+@pytest.mark.parametrize("title", ["Reviews,2024,", "Reviews, March, all shops"])
+def test_two_lines_that_could_be_the_header_are_refused(tmp_path, title):
+    with pytest.raises(ValueError, match="lines 1 and 2 both name"):
+        read(tmp_path, "a.csv", f"{title}\nid,reviews,stars\n1,good,5\n", "reviews")
+
+
+@pytest.mark.parametrize(
+    "content", ["text\nfirst\n\ntext\nlast\n\n", 'text\nfirst\n""\ntext\nlast\n', "text,\nfirst,\n,\ntext,\nlast,\n,\n"]
+)
+def test_a_lone_column_keeps_every_text(tmp_path, content):
+    assert read(tmp_path, "a.csv", content) == ["first", "", "text", "last"]
+
+
+def test_a_long_record_is_read_and_the_csv_modules_limit_stays(tmp_path):
+    before, text = csv.field_size_limit(), "x" * 2_200_000
+    (tmp_path / "a.csv").write_text(f"id,text\n1,{text}\n")
+    assert [(each, csv.field_size_limit()) for each in headscope.read_texts(tmp_path / "a.csv")] == [(text, before)]
+    assert before < len(text)
+    assert read(tmp_path, "a", f'{{"text": "{text}"}}\n"end"') == [text, "end"]

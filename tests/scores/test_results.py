@@ -103,11 +103,12 @@ def test_a_failed_save_keeps_the_old_file(scores, tmp_path, monkeypatch):
         raise OSError("no space left")
 
     path = tmp_path / "s.safetensors"
-    path.write_bytes(b"old")
+    scores.save(path)
+    old = path.read_bytes()
     monkeypatch.setattr(safetensors.torch, "save_file", write_half)
     with pytest.raises(OSError, match="no space"):
         scores.save(path)
-    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [old]
 
 
 def test_other_files_are_refused(scores, tmp_path):

@@ -1,5 +1,8 @@
 """The studies' shared machinery, driven through a stand-in study."""
 
+import contextlib
+import errno
+import itertools
 import json
 import subprocess
 import sys
@@ -17,6 +20,7 @@ from headscope.studies import catalog, run_study
 from headscope.studies.figures import label, panels
 from headscope.studies.intervals import mean_and_margin
 from headscope.studies.settings import choose_settings, describe_settings, setting
+from letters import letter_tokenizer
 
 
 @dataclass(frozen=True)
@@ -207,3 +211,68 @@ def test_a_run_that_failed_at_once_leaves_no_claim_on_the_folder(study, tmp_path
     with pytest.raises(KeyboardInterrupt):
         run_study("toy", tmp_path)
     assert not list(tmp_path.glob("[!.]*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_run_cut_off_at_any_write_resumes(study, tmp_path, monkeypatch, overwrite):
+    """Nothing is written after the failure, as after a kill."""
+    whole = run_study("toy", tmp_path / "whole", seed=1)
+    figure = (tmp_path / "whole/a.png").read_bytes()
+    monkeypatch.setattr(study, "draw", lambda _: {"a": SimpleNamespace(savefig=lambda p, **_: p.write_bytes(figure))})
+    for allowed in itertools.count():
+        out, writes = tmp_path / str(allowed), itertools.count()
+        if overwrite:
+            run_study("toy", out)
+
+        def failing(real, writes=writes, allowed=allowed):
+            def write(file, *args, **kwargs):
+                if file.suffix != ".lock" and next(writes) >= allowed:
+                    raise OSError(errno.ENOSPC, "No space left on device")
+                return real(file, *args, **kwargs)
+
+            return write
+
+        study.ran = []
+        with monkeypatch.context() as patch, contextlib.suppress(OSError):
+            patch.setattr(Path, "replace", failing(Path.replace))
+            patch.setattr(Path, "unlink", failing(Path.unlink))
+            run_study("toy", out, seed=1, overwrite=overwrite)
+            break
+        assert run_study("toy", out, seed=1, overwrite=overwrite) == whole
+        assert len(study.ran) <= 3  # only a stage whose own write failed runs again
+        assert {path.name for path in contents(out)} == {path.name for path in contents(tmp_path / "whole")}
+    assert allowed >= 5
+
+
+def test_a_first_run_under_overwrite_resumes(study, tmp_path):
+    study.stop_at = "second"
+    with pytest.raises(KeyboardInterrupt):
+        run_study("toy", tmp_path, overwrite=True)
+    study.stop_at = None
+    run_study("toy", tmp_path, overwrite=True)
+    assert study.ran == ["first", "second"]
+
+
+def test_a_users_picture_is_not_replaced_by_a_figure_of_its_name(study, tmp_path):
+    first = run_study("toy", tmp_path)
+    (tmp_path / "b.png").write_text("mine")
+    with pytest.raises(ValueError, match="not one of headscope's results"):
+        run_study("toy", tmp_path, kind="b", overwrite=True)
+    assert (tmp_path / "b.png").read_text() == "mine"
+    assert run_study("toy", tmp_path) == first
+
+
+def test_results_hold_no_paths_and_folders_that_do_still_resume(study, tmp_path):
+    model, data, out = torch.nn.Linear(2, 2), tmp_path / "data.txt", tmp_path / "out"
+    model.name_or_path = str(tmp_path / "model")
+    data.write_text("one")
+    results = run_study("toy-model", out, model=model, data=data, tokenizer=letter_tokenizer())
+    assert (results["model"], results["settings"]["data"]) == ("model", "data.txt")
+    assert not any(str(tmp_path).encode() in content for content in contents(out).values())
+    (out / "results.json").unlink()
+    record = json.loads((out / "run.json").read_text())
+    record["model"], record["settings"]["data"] = model.name_or_path, str(data)
+    (out / "run.json").write_text(json.dumps(record))
+    assert run_study("toy-model", out, model=model, data=data, tokenizer=letter_tokenizer()) == results
+    assert study.ran == ["first", "second"]

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors import SafetensorError
 from torch.nn import functional as F
 
 from headscope.studies import trainer
@@ -43,6 +44,16 @@ def test_resuming_gives_the_bits_of_an_unbroken_run(tmp_path, monkeypatch):
         resumed_curves, resumed_tensors, steps = fit(tmp_path / "broken")
         assert (resumed_curves, steps) == (curves, steps_left)
         torch.testing.assert_close(resumed_tensors, tensors, rtol=0, atol=0)
+
+
+def test_a_failed_checkpoint_write_names_the_file_and_the_cause(tmp_path, monkeypatch):
+    def fail(*_):
+        raise SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
+
+    monkeypatch.setattr(trainer, "save_file", fail)
+    with pytest.raises(ValueError, match=r"cannot write .*toy\.training\.safetensors: .*No space left"):
+        fit(tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_evaluating_does_not_change_training(tmp_path):
