@@ -5,10 +5,10 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
+from headscope.core.memory import free_bytes
 from headscope_kernels.attention.problem import MAX_LENGTH
 
 
@@ -28,7 +28,7 @@ def positive_number(name: str, value: Any) -> float:
 
 def as_tensor(name: str, value: Any) -> Tensor:
     try:
-        return value if isinstance(value, Tensor) else torch.as_tensor(value, device="cpu")
+        return value.resolve_neg() if isinstance(value, Tensor) else torch.as_tensor(value, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be a tensor or a list of numbers ({error})") from None
 
@@ -65,6 +65,11 @@ def own_scores(
 
     def positions(name: str, value: Any) -> Tensor:
         tensor = integers(name, value).to(device).clamp(-1, MAX_LENGTH).int()
+        if tensor.dim() == 1 and len(tensor) == shape[0] == shape[1] > 1:
+            raise ValueError(
+                f"{name} is ambiguous: the batch has {shape[0]} rows and as many queries. Give it the shape "
+                f"[1, {shape[1]}] for one value per query, or [{shape[0]}, 1] for one per row"
+            )
         return broadcast(name, tensor, shape, "[batch, queries]")
 
     def span(name: str, pair: Any) -> Tensor:
@@ -84,13 +89,6 @@ def check_fits(what: str, size: int, way_out: str, device: torch.device | None =
     """Refuses to allocate `size` bytes if they would take more than 80% of the free memory."""
     if size < 2**27:
         return
-    if device is not None and device.type == "cuda":
-        free = (
-            torch.cuda.mem_get_info(device)[0]
-            + torch.cuda.memory_reserved(device)
-            - torch.cuda.memory_allocated(device)
-        )
-    else:
-        free = psutil.virtual_memory().available
+    free = free_bytes(device)
     if size > 0.8 * free:
         raise ValueError(f"{what} would take {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free; {way_out}")

@@ -1,37 +1,49 @@
 """Models and tokenizers by hub name or folder. No remote code runs and no pickle is opened."""
 
+import logging
 import os
-import warnings
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers
 from safetensors import SafetensorError
 from torch import nn
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from headscope.core.devices import cpu_by_default
+from headscope.core.text import printable
 
 ModelLike = nn.Module | str | os.PathLike[str]
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Silences transformers' load report and bar; what matters in the report is raised as an error instead."""
-    logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        logging.disable_progress_bar()
-    try:
+    """Hides transformers' load report and bar in this thread alone. What matters in the report is raised as an error.
+
+    No setting changes, so other threads' messages and bars go on as before.
+    """
+    quiet = {threading.get_ident()}
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.thread not in quiet or record.levelno >= logging.ERROR
+
+    def make_bar(factory: Any, args: Any, options: dict[str, Any]) -> Any:
+        if threading.get_ident() in quiet:
+            return factory(*args, **{**options, "disable": True})
+        return users_hook(factory, args, options) if users_hook else factory(*args, **options)
+
+    users_hook = None
+    with ExitStack() as stack:
+        stack.callback(quiet.clear)
+        users_hook = transformers.utils.logging.set_tqdm_hook(make_bar)
+        stack.callback(transformers.utils.logging.set_tqdm_hook, users_hook)
+        for handler in logging.getLogger("transformers").handlers:
+            handler.addFilter(is_shown)
+            stack.callback(handler.removeFilter, is_shown)
         yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
 
 
 def check_device(device: str | torch.device) -> torch.device:
@@ -45,7 +57,9 @@ def load_config(name: str | os.PathLike[str], revision: str | None = None) -> An
     try:
         return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise ValueError(f"cannot load {os.fspath(name)!r} as a hub name or a model folder: {error}") from error
+        raise ValueError(
+            f"cannot load {os.fspath(name)!r} as a hub name or a model folder: {printable(error)}"
+        ) from None
 
 
 @cpu_by_default
@@ -62,10 +76,9 @@ def load_model(
     saved_as = (config.architectures or ["AutoModel"])[0]
     model_class = getattr(transformers, saved_as, transformers.AutoModel)
     try:
-        # Asked for safetensors that a hub repo lacks, transformers would send the user's token to a conversion service.
-        with _quietly(), patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
+        with _quietly():
             model, report = model_class.from_pretrained(
-                name,
+                os.path.abspath(name) if os.path.isdir(name) else _with_safetensors(os.fspath(name), revision),
                 config=config,
                 dtype=dtype,
                 revision=revision,
@@ -77,8 +90,8 @@ def load_model(
     except (OSError, SafetensorError) as error:
         raise ValueError(
             f"cannot load safetensors weights for {os.fspath(name)!r}; to use other files, load the model yourself "
-            f"and pass it in ({error})"
-        ) from error
+            f"and pass it in ({printable(error)})"
+        ) from None
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
         raise ValueError(f"the checkpoint {os.fspath(name)!r} lacks {len(missing)} weights, such as {missing[0]}")
     if mismatched := sorted(report["mismatched_keys"]):
@@ -86,6 +99,14 @@ def load_model(
         raise ValueError(f"{key} of {os.fspath(name)!r} has shape {list(saved)}, but its config says {list(expected)}")
     model.headscope_revision = revision  # results record it, and transformers does not
     return model.to(device).eval()
+
+
+def _with_safetensors(name: str, revision: str | None) -> str:
+    """Asked for safetensors that a hub repo lacks, transformers would send the user's token to a conversion service."""
+    for file in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME):
+        if cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False):
+            return name
+    raise FileNotFoundError(f"it has no {SAFE_WEIGHTS_NAME}")
 
 
 def as_model(model: ModelLike) -> nn.Module:
@@ -106,7 +127,7 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Any:
     try:
         with _quietly():
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, ImportError) as error:
         raise ValueError(f"found no tokenizer for {os.fspath(name)!r}; pass tokenizer=") from error
     # In a folder with no tokenizer files, transformers builds one that knows only its special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:

@@ -63,6 +63,7 @@ def attention(
         backend: "triton", "cpu" or "reference"; by default the fastest for the tensors' device.
     """
     check_operands(q, k, v)
+    q, k, v = q.resolve_neg(), k.resolve_neg(), v.resolve_neg()  # kernels read memory, not a view's sign flag
     attend = load_backend(default_backend(q.device) if backend is None else backend)
     batch, heads, length, head_size = q.shape
     keys, device = k.shape[2], q.device

@@ -1,0 +1,69 @@
+"""Loading changes nothing that the rest of the process can see."""
+
+import io
+import logging
+import os
+import threading
+
+import huggingface_hub.utils
+import pytest
+import transformers
+
+import headscope
+from headscope.models import loading
+from letters import letter_tokenizer
+from tiny import tiny_model
+
+
+def settings():
+    return (
+        huggingface_hub.utils.are_progress_bars_disabled(),
+        transformers.logging.is_progress_bar_enabled(),
+        transformers.logging.get_verbosity(),
+        dict(os.environ),
+    )
+
+
+def test_loading_is_quiet_and_other_threads_see_no_change(tmp_path, monkeypatch, capfd):
+    tiny_model("gpt2").save_pretrained(tmp_path)
+    load, seen, log, bar = transformers.GPT2LMHeadModel.from_pretrained, [], io.StringIO(), io.StringIO()
+    logger = transformers.logging.get_logger("transformers.modeling_utils")
+    monkeypatch.setattr(logging.getLogger("transformers"), "handlers", [logging.StreamHandler(log)])
+
+    def look():
+        seen.append(settings())
+        logger.warning("from another thread")
+        list(transformers.logging.tqdm(range(3), file=bar))
+
+    def watched(*args, **kwargs):
+        logger.warning("from the load")
+        (thread := threading.Thread(target=look)).start()
+        thread.join()
+        return load(*args, **kwargs)
+
+    monkeypatch.setattr(transformers.GPT2LMHeadModel, "from_pretrained", watched)
+    capfd.readouterr()
+    with huggingface_hub.utils.disable_progress_bars():
+        before = settings()
+        headscope.load_model(tmp_path)
+        assert seen == [before] == [settings()]
+    assert (log.getvalue(), capfd.readouterr().err) == ("from another thread\n", "")
+    assert ("3/3" in bar.getvalue()) == transformers.logging.is_progress_bar_enabled()
+
+
+def test_a_hub_model_without_safetensors_is_refused_before_transformers_would_convert_it(monkeypatch):
+    monkeypatch.setattr(loading, "load_config", lambda *_: transformers.GPT2Config(architectures=["GPT2Model"]))
+    monkeypatch.setattr(loading, "cached_file", lambda *args, **kwargs: None)
+    monkeypatch.setattr(transformers.GPT2Model, "from_pretrained", lambda *args, **kwargs: pytest.fail("it loaded"))
+    with pytest.raises(ValueError, match=r"it has no model\.safetensors"):
+        headscope.load_model("some/pickles")
+
+
+def test_a_folder_saved_again_gives_its_new_tokenizer(tmp_path):
+    tiny_model("gpt2").save_pretrained(tmp_path)
+    model = headscope.load_model(tmp_path)
+    with pytest.raises(ValueError, match="found no tokenizer"):
+        headscope.score_heads(model, "abc")
+    for template, tokens in [(None, 3), ("<s> $A", 4), ("<s> $A </s>", 5)]:
+        letter_tokenizer(template).save_pretrained(tmp_path)
+        assert headscope.score_heads(model, "abc").info["tokens"] == tokens
