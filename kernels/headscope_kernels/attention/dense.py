@@ -11,8 +11,9 @@ from torch import Tensor
 
 from headscope_kernels.attention.problem import Measured, Pattern, PatternRequest, Request, allocate
 
-_CHUNK_ELEMENTS = 2**21
-_CHUNK_ROWS = 64
+_CPU_CHUNK_ELEMENTS = 2**21  # these stay in cache
+_CPU_CHUNK_ROWS = 64
+_GPU_CHUNK_ELEMENTS = 2**25  # 128 MB in float32: an operation on them outlasts its launch
 
 # Query positions [B, C] -> masked logits [B, H, C, S + 1]. The last column is the sink's logit, or -inf.
 LogitRows = Callable[[Tensor], Tensor]
@@ -24,8 +25,11 @@ def softmax(logits: Tensor) -> Tensor:
     return logits.softmax(-1)[..., :-1].masked_fill(no_key, 0)
 
 
-def _chunks(count: int, row_elements: int) -> Iterator[slice]:
-    step = min(max(_CHUNK_ELEMENTS // row_elements, 1), _CHUNK_ROWS)
+def _chunks(count: int, row_elements: int, device: torch.device) -> Iterator[slice]:
+    if device.type == "cpu":
+        step = min(max(_CPU_CHUNK_ELEMENTS // row_elements, 1), _CPU_CHUNK_ROWS)
+    else:
+        step = max(_GPU_CHUNK_ELEMENTS // row_elements, 1)
     return (slice(first, min(first + step, count)) for first in range(0, count, step))
 
 
@@ -40,7 +44,7 @@ def measure(
     batch, heads, length, keys = shape
     measured = allocate(request, shape[:3], keys, device)
     positions = torch.arange(length, device=device)
-    for rows in _chunks(length, batch * heads * keys):
+    for rows in _chunks(length, batch * heads * keys, device):
         logits = logit_rows(positions[rows].expand(batch, -1))
         weights = softmax(logits)
         if use_weights is not None:
@@ -49,7 +53,7 @@ def measure(
             weights = softmax(F.pad(logits[..., 1:], (1, 0), value=-torch.inf))
         _measure_rows(weights, rows, request, measured)
     for asked, pattern in zip(request.patterns, measured.patterns, strict=True):
-        for rows in _chunks(asked.queries.shape[1], batch * heads * keys):
+        for rows in _chunks(asked.queries.shape[1], batch * heads * keys, device):
             queries = asked.queries[:, rows].long()
             weights = softmax(logit_rows(queries.clamp(min=0))[:, asked.heads])
             _add_to_pattern(weights.masked_fill(queries[:, None, :, None] < 0, 0), rows, asked, pattern)
@@ -96,6 +100,7 @@ def _add_to_pattern(weights: Tensor, rows: slice, asked: PatternRequest, pattern
     keys = (slots - asked.key_shift[:, None, None, None]).clamp(-1, weights.shape[3])
     cells = F.pad(weights, (1, 1)).take_along_dim(keys + 1, 3).unflatten(3, (-1, asked.key_pool)).sum(-1)
     lines = torch.arange(rows.start, rows.stop, device=weights.device) // asked.query_pool
-    first = rows.start // asked.query_pool
-    sums = F.one_hot(lines - first).T.to(cells) @ cells
-    pattern.weights[:, :, first : first + sums.shape[2]] += sums
+    first, stop = rows.start // asked.query_pool, (rows.stop - 1) // asked.query_pool + 1
+    if asked.query_pool > 1:
+        cells = F.one_hot(lines - first, stop - first).T.to(cells) @ cells
+    pattern.weights[:, :, first:stop] += cells

@@ -28,7 +28,7 @@ def attend(
         if logits.bias is not None:
             scores = scores + logits.bias.take_along_dim(index, 2)
         first, stop = logits.key_ranges[:, None].take_along_dim(index, 2).split(1, -1)
-        sinks = scores.new_tensor(-torch.inf) if logits.sinks is None else logits.sinks[:, None, None].to(exact)
+        sinks = scores.new_full((), -torch.inf) if logits.sinks is None else logits.sinks[:, None, None].to(exact)
         return torch.cat(
             [scores.masked_fill((j < first) | (j >= stop), -torch.inf), sinks.expand(*scores.shape[:3], 1)], -1
         )
