@@ -1,4 +1,4 @@
-"""Batched SVD, projection and principal angles on plain tensors: C++ on the CPU, PyTorch on other devices.
+"""Batched SVD, projection and principal angles on plain tensors: in C++, with a GPU reducing its matrices first.
 
 Results have the input's device and dtype (float32 for half precision) and carry no gradient.
 """

@@ -29,10 +29,10 @@ SPECTRA = {
 }
 
 
-@pytest.fixture(params=[*INSTRUCTION_SETS, "reference"])
+@pytest.fixture(params=[*INSTRUCTION_SETS, "hybrid", "reference"])
 def backend(request, monkeypatch):
-    if request.param == "reference":
-        return "reference"
+    if request.param not in INSTRUCTION_SETS:
+        return request.param
     monkeypatch.setenv("HEADSCOPE_ISA", request.param)
     return "cpu"
 

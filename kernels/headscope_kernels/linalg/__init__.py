@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-BACKENDS = ("cpu", "reference")
+BACKENDS = ("cpu", "hybrid", "reference")
+_DEFAULTS = {"cpu": "cpu", "cuda": "hybrid"}  # by the type of device
 
 
 @contextmanager
@@ -26,9 +27,9 @@ def without_autocast() -> Iterator[None]:
 
 @functools.cache
 def load_backend(device: torch.device, name: str | None = None) -> Any:
-    """The backend of that name. By default C++ for CPU tensors, and PyTorch for all others."""
+    """The backend of that name. By default C++ for CPU tensors, the hybrid for CUDA ones, and else PyTorch."""
     if name is None:
-        name = "cpu" if device.type == "cpu" else "reference"
+        name = _DEFAULTS.get(device.type, "reference")
     if name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
     if name == "cpu" and device.type != "cpu":

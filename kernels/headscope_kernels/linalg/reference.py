@@ -16,6 +16,10 @@ def svd(left: Tensor, right: Tensor | None, u: Tensor | None, s: Tensor, v: Tens
     """
     _require_finite(left, right)
     rank = s.shape[1]
+    if u is None or v is None:
+        core = left.double() if right is None else r_factor(left.double()) @ r_factor(right.double().mT).mT
+        s.copy_(torch.linalg.svdvals(core)[:, :rank])
+        return
     if right is None:
         columns, values, rows = torch.linalg.svd(left.double(), full_matrices=False)
         columns, rows = columns[..., :rank], rows[:, :rank]
@@ -24,10 +28,14 @@ def svd(left: Tensor, right: Tensor | None, u: Tensor | None, s: Tensor, v: Tens
         columns, values, rows = torch.linalg.svd(r_left @ r_right.mT, full_matrices=False)
         columns, rows = q_left @ columns[..., :rank], rows[:, :rank] @ q_right.mT
     s.copy_(values[:, :rank])
-    if u is not None and v is not None:
-        signs = u.copy_(columns).gather(1, u.abs().argmax(1, keepdim=True)).sign()
-        u.mul_(signs)
-        v.copy_(rows.mT).mul_(signs)
+    fix_signs(u.copy_(columns), v.copy_(rows.mT))
+
+
+def fix_signs(u: Tensor, v: Tensor) -> None:
+    """Flips pairs of singular vectors in place, to the signs that `svd` promises."""
+    signs = u.gather(1, u.abs().argmax(1, keepdim=True)).sign()
+    u.mul_(signs)
+    v.mul_(signs)
 
 
 def r_factor(matrices: Tensor) -> Tensor:
@@ -41,7 +49,8 @@ def project(rows: Tensor, basis: Tensor, keep: bool) -> Tensor:
     """The part of rows [B, n, d] inside (keep) or outside the span of the orthonormal columns of basis [B, d, r]."""
     _require_finite(rows, basis)
     gram = basis.mT @ basis
-    if not torch.allclose(gram, torch.eye(gram.shape[-1]).to(gram), rtol=0, atol=_ORTHONORMAL_WITHIN):
+    identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
+    if not torch.allclose(gram, identity, rtol=0, atol=_ORTHONORMAL_WITHIN):
         raise ValueError("the columns of the basis must be orthonormal; torch.linalg.qr(basis).Q makes them so")
     inside = rows @ basis @ basis.mT
     return inside if keep else rows - inside
