@@ -12,6 +12,7 @@ from headscope.ablation.replacement import Replacement
 from headscope.ablation.spec import ablated_positions
 from headscope.core.devices import cpu_by_default
 from headscope.core.progress import progress_bar
+from headscope.core.transfers import Downloads, select, to_device
 from headscope.engine.forward import MODEL_LOCK
 from headscope.engine.projections import editing_heads, output_projections
 from headscope.models.loading import ModelLike
@@ -43,16 +44,17 @@ def attribute_heads(
         replacement = Replacement(mode, reference, layers, experiment.runner, experiment.vocabulary, experiment.batch)
         effect = torch.full((anatomy.layers, anatomy.heads), torch.nan, dtype=torch.float64)
         effect[layers], clean_sum = 0, 0.0
-        with progress_bar("attributing to heads", "positions", experiment.count, show=progress) as bar:
+        bar = progress_bar("attributing to heads", "positions", experiment.count, show=progress)
+        with bar, Downloads() as downloads:
             for readings in experiment.readings():
                 micro = readings.micro
-                counted = micro.real if where is None else micro.real & micro.take(where)
+                counted = torch.where(micro.real if where is None else micro.real & micro.take(where))
                 replacements = replacement.on(micro)
                 total, outputs, gradients = _gradients(experiment, readings)
                 clean_sum += total
                 for (layer, z), gradient in zip(outputs.items(), gradients, strict=True):
-                    change = replacements.get(layer, z.new_zeros(())).to(z.device).float() - z.detach().float()
-                    effect[layer] += (gradient * change).sum(3)[counted.to(z.device)].sum(0).cpu()
+                    change = to_device(replacements.get(layer, z.new_zeros(())).float(), z.device) - z.detach().float()
+                    downloads.add(effect[layer], select((gradient * change).sum(3), counted).sum(0))
                 bar.update(len(readings.rows))
     if not effect[layers].isfinite().all():
         raise ValueError("a gradient is not finite (NaN or inf); try float32")

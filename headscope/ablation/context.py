@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from headscope.ablation.replacement import Replacement, head_outputs, replace_heads
 from headscope.ablation.spec import check_mask_rows, describe, head_mask, masked_layers
-from headscope.batches.positions import chosen_positions, is_mask
+from headscope.batches.positions import chosen_positions, is_mask, on_host
 from headscope.batches.sequences import Batch, micro_batches
 from headscope.core.devices import public_block
+from headscope.core.transfers import select
 from headscope.engine.forward import IN_OUR_PASS, Runner
 from headscope.engine.patching import under_edit
 from headscope.engine.projections import editing_heads, output_projections
@@ -50,7 +51,7 @@ def ablate(
     anatomy = anatomy_of(model, stack)
     projections = output_projections(anatomy)
     mask = head_mask(heads, anatomy, projections)
-    layers = masked_layers(mask)
+    layers, positions = masked_layers(mask), on_host(positions)
     by_row = len(mask) > 1 or mode == "resample" or (positions is not None and is_mask(positions))
     runner = Runner(anatomy)
     replacement = Replacement(mode, reference, layers, runner, Vocabulary(anatomy, tokenizer), Batch([], 0, 0))
@@ -97,5 +98,4 @@ def _align(outputs: Tensor, corrupted: Batch, prompt: Tensor) -> Tensor:
     expected, lengths = (corrupted.laid_out() >= 0).sum(1).tolist(), prompt.sum(1).tolist()
     if lengths != expected:
         raise ValueError(f"the rows have {lengths} real tokens, but those of the corrupted batch have {expected}")
-    index = (prompt.flatten().cumsum(0).view_as(prompt) * prompt).to(outputs.device)
-    return F.pad(outputs, (0, 0, 0, 0, 1, 0))[index]
+    return select(F.pad(outputs, (0, 0, 0, 0, 1, 0)), [prompt.flatten().cumsum(0).view_as(prompt) * prompt])

@@ -12,6 +12,7 @@ from headscope.batches.reading import read_batch
 from headscope.batches.sequences import micro_batches
 from headscope.core.devices import cpu_by_default
 from headscope.core.head_values import HeadValues
+from headscope.core.transfers import Downloads, to_device
 from headscope.engine.calls import Call
 from headscope.engine.forward import Runner
 from headscope.engine.provenance import provenance
@@ -52,11 +53,12 @@ def direct_logit_attribution(
         direction = rows[0] - (mean if wrong is None else rows[1])  # [n, d]
         with readout.recording() as written:
             experiment.runner.forward(readings.micro.inputs())
-        for layer, z in written.outputs.items():
-            scale = readings.of(written.scale(layer)[..., None]).to(direction.device)
-            seen_by_heads = linear(direction * scale, readout.output_rows(layer).flatten(0, 1))
-            products = readings.of(z.flatten(2)).to(seen_by_heads) * seen_by_heads
-            total[layer] += products.unflatten(1, (anatomy.heads, -1)).sum((0, 2)).cpu()
+        with Downloads() as downloads:
+            for layer, z in written.outputs.items():
+                scale = readings.of(written.scale(layer)[..., None]).to(direction.device)
+                seen_by_heads = linear(direction * scale, readout.output_rows(layer).flatten(0, 1))
+                products = readings.of(z.flatten(2)).to(seen_by_heads) * seen_by_heads
+                downloads.add(total[layer], products.unflatten(1, (anatomy.heads, -1)).sum((0, 2)))
     return HeadValues({"attribution": (total / experiment.count).float()}, experiment.info(metric="logit difference"))
 
 
@@ -83,12 +85,14 @@ def copying_scores(model: ModelLike, batch: Any = None, *, tokenizer: Any = None
         with readout.recording() as written:
             runner.forward(micro.inputs(), range(anatomy.layers), observe)
         directions = readout.unembedding(micro.ids)[0]
-        counted = micro.real[:, 2:].to(directions.device)  # a context of one token has no spread
-        for layer, z in written.outputs.items():
-            seen_by_heads = linear(directions, readout.output_rows(layer).flatten(0, 1)).view(z.shape)
-            logits = torch.einsum("bihd,bjhd->bhij", z.to(seen_by_heads), seen_by_heads)[:, :, 2:]
-            shares = _shares(logits).take_along_dim(most_attended[layer][:, :, 2:, None].long().clamp(min=0), 3)
-            total[layer] += shares[..., 0].where(counted[:, None], 0).sum((0, 2)).cpu()
+        counted = micro.real[:, None, 2:]  # a context of one token has no spread
+        with Downloads() as downloads:
+            for layer, z in written.outputs.items():
+                seen_by_heads = linear(directions, readout.output_rows(layer).flatten(0, 1)).view(z.shape)
+                logits = torch.einsum("bihd,bjhd->bhij", z.to(seen_by_heads), seen_by_heads)[:, :, 2:]
+                keys = most_attended[layer][:, :, 2:, None].to(logits.device, torch.long).clamp(min=0)
+                shares = _shares(logits).take_along_dim(keys, 3)[..., 0]
+                downloads.add(total[layer], shares.where(to_device(counted, shares.device), 0).sum((0, 2)))
         count += int(counted.sum())
     return HeadValues({"copying": (total / count).float()}, provenance(runner))
 

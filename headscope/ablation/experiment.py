@@ -14,6 +14,7 @@ from headscope.batches.positions import chosen_positions
 from headscope.batches.reading import read_batch
 from headscope.batches.sequences import MicroBatch, micro_batches
 from headscope.core.devices import cpu_by_default
+from headscope.core.transfers import select, to_device
 from headscope.engine.forward import Runner
 from headscope.engine.provenance import provenance
 from headscope.engine.replay import Replay
@@ -34,7 +35,8 @@ class Readings:
 
     def of(self, activations: Tensor) -> Tensor:
         """[..., n, d] from [..., b, t, d]."""
-        return activations[..., self.chosen.to(activations.device), :]
+        rows, columns = (to_device(index, activations.device) for index in torch.where(self.chosen))
+        return activations[..., rows, columns, :]
 
 
 class Experiment:
@@ -87,12 +89,12 @@ class Experiment:
         values = []
         for part in self.chunks(finals.shape[:2].numel()):  # a chunk holds all the variants of a few positions
             read = part // variants
-            logits = self.replay.logits(finals[part % variants, read])
+            logits = self.replay.logits(select(finals, (part % variants, read)))
             values.append(self.apply(logits, readings, read, cache(partial(self._clean_logits, clean, read))))
         return torch.cat(values).view(-1, variants).T
 
     def _clean_logits(self, clean: Tensor, read: Tensor) -> Tensor:
-        return self.replay.logits(clean[read[0] : read[-1] + 1])[read - read[0]]
+        return select(self.replay.logits(clean[read[0] : read[-1] + 1]), [read - read[0]])
 
     def chunks(self, count: int) -> tuple[Tensor, ...]:
         """Indices, in parts of even size: a small last one would read the whole unembedding for little."""
@@ -101,7 +103,7 @@ class Experiment:
     def apply(self, logits: Tensor, readings: Readings, read: Tensor, clean_logits: Callable[[], Tensor]) -> Tensor:
         """The metric of logits [len(read), vocabulary] at those of the readings."""
         rows, columns, answers = (
-            x[read].to(logits.device) for x in (readings.rows, readings.columns, readings.answers)
+            to_device(x[read], logits.device) for x in (readings.rows, readings.columns, readings.answers)
         )
         values = self.metric.function(logits, Reading(rows, columns, answers, clean_logits))
         if not isinstance(values, Tensor) or values.shape != rows.shape:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headscope.core.arguments import integers
+from headscope.core.transfers import to_device
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Metric:
 
 
 def tokens_for(ids: Tensor, rows: Tensor) -> Tensor:
-    return ids.to(rows.device)[rows if len(ids) > 1 else rows * 0]
+    return to_device(ids, rows.device)[rows if len(ids) > 1 else rows * 0]
 
 
 def _pick(logits: Tensor, ids: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """What an ablated head writes: zeros, its mean over a reference batch, or its output on a corrupted one."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from headscope.batches.reading import read_batch, read_batches
 from headscope.batches.sequences import Batch, MicroBatch, micro_batches
+from headscope.core.transfers import Downloads, select, to_device
 from headscope.engine.forward import MODEL_LOCK, Runner, StopPass
 from headscope.engine.projections import editing_heads, output_projections
 from headscope.models.tokens import Vocabulary
@@ -33,7 +35,8 @@ def head_outputs(runner: Runner, micro: MicroBatch, layers: Collection[int]) -> 
 
 def replace_heads(z: Tensor, chosen: Tensor, replacement: Tensor | None) -> Tensor:
     """z [b, t, heads, size], with the replacement (or zeros) where `chosen`, which broadcasts to [b, t, heads]."""
-    return torch.where(chosen.to(z.device)[..., None], 0.0 if replacement is None else replacement.to(z), z)
+    new = 0.0 if replacement is None else to_device(replacement.to(z.dtype), z.device)
+    return torch.where(to_device(chosen, z.device)[..., None], new, z)
 
 
 class Replacement:
@@ -62,10 +65,16 @@ class Replacement:
     def _average(self, sequences: Any) -> dict[int, Tensor]:
         sums: dict[int, Any] = dict.fromkeys(self._layers, 0)
         tokens = 0
-        for micro in micro_batches(sequences, self._runner.anatomy):
-            tokens += micro.tokens
-            for layer, z in head_outputs(self._runner, micro, self._layers).items():
-                sums[layer] += z[micro.real.to(z.device)].sum(0, dtype=torch.float32).cpu().double()
+
+        def add(layer: int, total: Tensor) -> None:
+            sums[layer] += total.double()
+
+        with Downloads() as downloads:
+            for micro in micro_batches(sequences, self._runner.anatomy):
+                tokens += micro.tokens
+                real = torch.where(micro.real)
+                for layer, z in head_outputs(self._runner, micro, self._layers).items():
+                    downloads.then(partial(add, layer), select(z, real).sum(0, dtype=torch.float32))
         return {layer: total / tokens for layer, total in sums.items()}
 
     def on(self, micro: MicroBatch | None) -> dict[int, Tensor]:

@@ -9,6 +9,11 @@ from headscope.core.arguments import as_tensor, booleans, integers
 from headscope.engine.forward import IN_OUR_PASS
 
 
+def on_host(positions: Any) -> Any:
+    """For positions that a hook will read: reading them from a GPU would make the host wait in every layer."""
+    return positions.cpu() if isinstance(positions, Tensor) else positions
+
+
 def column_mask(name: str, mask: Any, shape: tuple[int, ...]) -> Tensor:
     """[B, T], from a mask [B, T] or [T]."""
     mask = booleans(name, mask).cpu()

@@ -14,6 +14,7 @@ from headscope.batches.sequences import MicroBatch, micro_batches
 from headscope.core.arguments import check_fits
 from headscope.core.devices import cpu_by_default
 from headscope.core.progress import progress_bar
+from headscope.core.transfers import Downloads, select
 from headscope.engine.forward import Inputs, Runner
 from headscope.engine.residuals import block_anatomy, read_stream
 from headscope.engine.speedups import tokens_per_pass
@@ -98,10 +99,6 @@ class Probe:
             with torch.no_grad():
                 self.runner.forward_with_gradients(inputs)
 
-    def read(self, inputs: Inputs, places: Places, layers: Iterable[int]) -> dict[int, Tensor]:
-        shape = tuple(inputs.get("decoder_input_ids", inputs["input_ids"]).shape[:2])
-        return read_stream(self.anatomy, layers, shape, places, partial(self.run, inputs))
-
     def room(self, count: int, width: int, way_out: str) -> Tensor:
         check_fits(f"{count} x {self.count:,} states of width {width}", 4 * count * self.count * width, way_out)
         return torch.empty(count, self.count, width, dtype=torch.float32)
@@ -109,12 +106,18 @@ class Probe:
     def states(self, layers: list[int], progress: bool) -> Tensor:
         """[layers, count, width]."""
         states = None
-        with progress_bar("reading states", "tokens", self.count, show=progress) as bar:
+
+        def keep(places: Places, slots: Tensor, layer: int, stream: Tensor) -> None:
+            nonlocal states
+            if states is None:
+                states = self.room(len(layers), stream.shape[2], "choose fewer with layers= and at=")
+            for index in (index for index, asked in enumerate(layers) if asked == layer):
+                downloads.store(states[index], slots, select(stream, places))
+
+        with progress_bar("reading states", "tokens", self.count, show=progress) as bar, Downloads() as downloads:
             for _, inputs, places, slots in self.passes():
-                kept = self.read(inputs, places, layers)
-                if states is None:
-                    states = self.room(len(layers), kept[layers[0]].shape[1], "choose fewer with layers= and at=")
-                states[:, slots] = torch.stack([kept[layer].float().cpu() for layer in layers])
+                shape = tuple(inputs.get("decoder_input_ids", inputs["input_ids"]).shape[:2])
+                read_stream(self.anatomy, layers, shape, partial(keep, places, slots), partial(self.run, inputs))
                 bar.update(len(slots))
         assert states is not None
         return self.in_order(states)

@@ -15,6 +15,7 @@ from headscope.core.devices import cpu_by_default
 from headscope.core.head_values import HeadValues
 from headscope.core.heads import Head, HeadLike, check_heads
 from headscope.core.progress import progress_bar
+from headscope.core.transfers import Downloads, select
 from headscope.engine.forward import MODEL_LOCK
 from headscope.engine.projections import editing_heads, output_projections
 from headscope.engine.provenance import provenance
@@ -76,14 +77,15 @@ def decodability_sweep(
     replacement = Replacement(mode, reference, layers, probe.runner, probe.vocabulary, probe.batch)
 
     states = None
-    with progress_bar("ablating heads", "states", probe.count * len(swept), show=progress) as bar:
+    bar = progress_bar("ablating heads", "states", probe.count * len(swept), show=progress)
+    with bar, Downloads() as downloads:
         for micro, _, places, slots in probe.passes():
             assert micro is not None
             variants = _variants(probe, micro, places, layer, swept, replacement)
             for index, read in enumerate(variants):
                 if states is None:
                     states = probe.room(1 + len(swept), read.shape[1], "sweep fewer at a time with heads=")
-                states[index, slots] = read.float().cpu()
+                downloads.store(states[index], slots, read)
                 bar.update(len(slots) * (index > 0))
     assert states is not None
     found = decode(probe.in_order(states))
@@ -105,7 +107,7 @@ def _variants(
     anatomy, inputs = probe.anatomy, micro.inputs()
     replay, projections = Replay(probe.runner, last=layer), output_projections(anatomy)
     residuals = replay.residuals(inputs)
-    yield residuals[-1][places]
+    yield select(residuals[-1], places)
 
     resumable, replacements = replay.resumes_exactly(inputs, residuals), replacement.on(micro)
     for head in heads:
@@ -114,7 +116,7 @@ def _variants(
         edit = partial(_without, chosen, replacements)
         with MODEL_LOCK, editing_heads({head.layer: projections[head.layer]}, anatomy, edit):
             final = replay.resume(inputs, start, residuals[start - 1] if start else None)
-        yield final[places]
+        yield select(final, places)
 
 
 def _without(chosen: Tensor, replacements: dict[int, Tensor], layer: int, z: Tensor) -> Tensor:

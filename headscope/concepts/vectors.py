@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headscope.batches.positions import chosen_positions, is_mask
+from headscope.batches.positions import chosen_positions, is_mask, on_host
 from headscope.concepts.states import Probe, one_layer
 from headscope.core.arguments import as_tensor
 from headscope.core.devices import cpu_by_default, public_block
+from headscope.core.transfers import to_device
 from headscope.engine.forward import IN_OUR_PASS
 from headscope.engine.patching import digest, under_edit
 from headscope.engine.residuals import block_anatomy, editing_stream
@@ -66,7 +67,7 @@ def patch_task_vector(
     if vectors.dim() not in (1, 2) or not vectors.isfinite().all():
         raise ValueError(f"vector must be finite, and [width] or [batch, width], not {list(vectors.shape)}")
     by_row = vectors.dim() == 2 or is_mask(at)
-    step = Step()
+    step, at = Step(), on_host(at)
 
     def edit(_: int, stream: Tensor) -> Tensor:
         if by_row and IN_OUR_PASS.get():
@@ -82,8 +83,8 @@ def patch_task_vector(
             raise ValueError(
                 f"at={at!r} picks no token of row {int(chosen.any(1).byte().argmin())}, which is too short"
             )
-        here = step.current(chosen, stream).to(stream.device)
-        return torch.where(here[..., None], vectors.to(stream).unsqueeze(-2), stream)
+        here = to_device(step.current(chosen, stream), stream.device)
+        return torch.where(here[..., None], to_device(vectors.to(stream.dtype), stream.device).unsqueeze(-2), stream)
 
     noted = under_edit(anatomy.model, f"a patch after layer {layer} ({digest(vectors.tolist(), at)})")
     with noted, following_steps(anatomy, step), editing_stream(anatomy, [layer], edit, first=True):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from headscope.core.transfers import to_device
 from headscope.engine.calls import Call, FusedCall
 from headscope.engine.replay import Replay
 from headscope.engine.speedups import tokens_per_pass
@@ -101,7 +102,7 @@ def run_trees(replay: Replay, trees: list[Tree]) -> Tensor:
         prompts = torch.tensor([len(next(iter(tree.paths)).prompt) for tree in trees])
         with marking_prompts(torch.arange(ids.shape[1]) < prompts[:, None]):
             return replay.resume(inputs)
-    bias = _ancestor_bias(depths.to(anatomy.device))
+    bias = _ancestor_bias(to_device(depths, anatomy.device))
 
     def restrict(_: int, call: Call) -> None:
         if not isinstance(call, FusedCall) or call.logits.bias is not None or not call.causal:

@@ -26,9 +26,10 @@ def _unmasked(logits: Tensor) -> Tensor:
     return ~(logits < _MASKED_BELOW.get(logits.dtype, _MASKED_BELOW_DEFAULT))
 
 
-def _count_viewers(seen: Tensor, chosen: Tensor, causal: bool) -> Tensor:
+def _count_viewers(seen: Tensor, chosen: Tensor, causal: bool | Tensor) -> Tensor:
     """From `seen` [B, T, S], which may miss a causal mask that is only mildly negative."""
-    return ((seen.tril() if causal else seen) * chosen[..., None]).sum(1)
+    hidden = seen.triu(1) & causal
+    return ((seen ^ hidden) * chosen[..., None]).sum(1)
 
 
 @dataclass
@@ -37,7 +38,7 @@ class FusedCall:
 
     logits: Logits
     v: Tensor | None  # None once the pass needs no output from this layer
-    causal: bool
+    causal: bool | Tensor  # a tensor where a dense mask decides it; reading that makes the host wait
     asked_backend: str | None
     out: Tensor | None = None
     checksum: Tensor | None = None  # not finite if anything that was computed is not
@@ -104,7 +105,7 @@ class EagerCall:
         return self.logits.device
 
     @property
-    def causal(self) -> bool:
+    def causal(self) -> Tensor:
         return is_causal_mask(self.logits[..., : self.keys])
 
     def measure(self, request: Request) -> Measured:
@@ -129,7 +130,7 @@ class EagerCall:
 Call = FusedCall | EagerCall
 
 
-def is_causal_mask(bias: Tensor) -> bool:
+def is_causal_mask(bias: Tensor) -> Tensor:
     """Whether the first query sees only the first key. Older models mask by subtracting just 10,000."""
     first, others = bias[..., 0, :1], bias[..., 0, 1:]
-    return not (_unmasked(others) & (others > first - 5000)).any()
+    return ~(_unmasked(others) & (others > first - 5000)).any()

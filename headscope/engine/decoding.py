@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from headscope.core.transfers import to_device
 from headscope.engine.branches import Ids, common_length
 from headscope.engine.forward import prepared
 from headscope.engine.steps import is_watched, marking_prompts
@@ -30,7 +31,7 @@ def continue_greedily(anatomy: Anatomy, prompts: Sequence[Ids], limit: int, fini
     cache_name = "cache" if "cache" in parameters else "past_key_values"  # renamed within transformers 5
 
     def step(fed: list[int], start: int, stop: int, cache: Any) -> tuple[list[int], Any]:
-        ids = torch.tensor([rows[row][start:stop] for row in fed], device=anatomy.device)
+        ids = to_device(torch.tensor([rows[row][start:stop] for row in fed]), anatomy.device)
         with marking_prompts(real[fed]):
             output = anatomy.model(ids, attention_mask=ids.new_ones(len(ids), stop), **options, **{cache_name: cache})
         caches = [value for value in output.values() if hasattr(value, "reorder_cache")]
@@ -42,7 +43,7 @@ def continue_greedily(anatomy: Anatomy, prompts: Sequence[Ids], limit: int, fini
         cache, start = None, 0
         if shared and not is_watched(anatomy):
             cache, start = step([0], 0, shared, None)[1], shared
-            cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long))
+            cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long, device=anatomy.device))
         stop = shortest
         while active:
             guesses, cache = step(active, start, stop, cache)
@@ -54,6 +55,6 @@ def continue_greedily(anatomy: Anatomy, prompts: Sequence[Ids], limit: int, fini
                 if not new or not (len(new) >= limit or stop == anatomy.max_length or finished(new)):
                     going.append(place)
             if 0 < len(going) < len(active):
-                cache.reorder_cache(torch.tensor(going))
+                cache.reorder_cache(to_device(torch.tensor(going), anatomy.device))
             active, start, stop = [active[place] for place in going], stop, stop + 1
     return [row[len(prompt) :] for row, prompt in zip(rows, prompts, strict=True)]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from headscope.core.arguments import check_fits
+from headscope.core.transfers import to_device
 from headscope.engine.calls import Call, CannotFollow, FusedCall
 from headscope.engine.interception import Interception
 from headscope.engine.interface import OFF_INTERFACE, fused_attention, implementation
@@ -52,9 +53,9 @@ def call_model(anatomy: Anatomy, module: nn.Module, inputs: Inputs) -> Any:
     prompts = inputs.pop("prompt_mask", None)
     with marking_prompts(None if anatomy.predicts_masked else prompts, BEFORE_LABELS):
         if anatomy.config is None:
-            return module(inputs["input_ids"].to(device))
+            return module(to_device(inputs["input_ids"], device))
         skipped = {"use_cache": False, "output_attentions": False, "output_hidden_states": False}
-        return module(**{name: tensor.to(device) for name, tensor in inputs.items()}, **skipped)
+        return module(**{name: to_device(tensor, device) for name, tensor in inputs.items()}, **skipped)
 
 
 @dataclass

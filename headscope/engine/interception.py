@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from headscope.core.transfers import to_device
 from headscope.engine.calls import Call, CannotFollow, EagerCall, is_causal_mask
 from headscope.engine.interface import fused_call
 from headscope_kernels.attention.masks import key_ranges
@@ -76,4 +77,4 @@ class Interception(TorchFunctionMode):
         if (len(logits), logits.shape[2]) == real.shape and logits.shape[3] in (keys, keys + 1):
             if self._backend not in (None, "eager"):
                 raise CannotFollow("it computes its attention by hand")
-            self._visit(EagerCall(logits, keys, real.to(logits.device)))
+            self._visit(EagerCall(logits, keys, to_device(real, logits.device)))

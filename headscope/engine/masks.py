@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headscope.core.devices import cpu_by_default
+from headscope.core.transfers import to_device
 from headscope.engine.calls import CannotFollow
 from headscope_kernels.attention.masks import key_ranges
 
@@ -28,9 +30,10 @@ class HeadscopeMask:
         device: torch.device | str = "cpu",
         **_: Any,
     ) -> None:
-        self._batch, self._keys, self._device = batch_size, kv_length, device
+        self._batch, self._keys, self._device = batch_size, kv_length, torch.device(device)
         self._predicate, self._padding = mask_function, attention_mask
         self._local_size, self._custom = local_size, use_vmap
+        self._form: dict[str, Any] | None = None
         self._resolved: dict[torch.device, tuple[Tensor, bool]] = {}
 
     def resolve(self, q: Tensor, k: Tensor) -> tuple[Tensor, bool]:
@@ -38,14 +41,15 @@ class HeadscopeMask:
         if (len(k), k.shape[2]) != (self._batch, self._keys):
             raise CannotFollow("its keys do not match its mask")
         if q.device not in self._resolved:
-            form = self._recognise(q.shape[2])
+            form = self._form = self._form or self._recognise(q.shape[2])
             lengths = torch.full((self._batch,), self._keys) if self._padding is None else self._padding.sum(1)
-            lengths = lengths.to(q.device)
+            lengths = to_device(lengths, q.device)
             causal = form["causal"]
             ranges = key_ranges(q.shape[2], lengths, query_lengths=lengths if causal else None, **form)
             self._resolved[q.device] = ranges, causal
         return self._resolved[q.device]
 
+    @cpu_by_default
     def _recognise(self, queries: int) -> dict[str, Any]:
         """The known form that agrees with the predicate on sampled rows, which include those where forms part ways."""
         if self._custom:
@@ -56,10 +60,9 @@ class HeadscopeMask:
             forms += [{"causal": True, "window": size}, {"causal": True, "chunk": size}]
             forms += [{"causal": False, "window": size + 1}]
             sample |= {size - 1, size, size + 1, 2 * size}
-        rows = torch.tensor(sorted(row for row in sample if row < queries), device=self._device)
-        j = torch.arange(self._keys, device=self._device)
-        sequences = torch.arange(self._batch, device=self._device)[:, None, None]
-        seen = self._predicate(sequences, rows.new_zeros(1, 1, 1), rows[None, :, None], j[None, None])
+        rows, j = torch.tensor(sorted(row for row in sample if row < queries)), torch.arange(self._keys)
+        indices = torch.arange(self._batch)[:, None, None], rows.new_zeros(1, 1, 1), rows[None, :, None], j[None, None]
+        seen = self._predicate(*(to_device(index, self._device) for index in indices)).cpu()
         for form in forms:
             first, stop = key_ranges(queries, j[-1:] + 1, **form)[:, rows].split(1, -1)
             if (seen == ((j >= first) & (j < stop))).all():

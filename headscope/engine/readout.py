@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from headscope.core.transfers import select, to_device
 from headscope.engine.forward import MODEL_LOCK, StopPass
 from headscope.engine.projections import editing_heads, output_projections
 from headscope.models.structure import Anatomy
@@ -44,12 +45,11 @@ class Readout:
 
     def unembedding(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """These tokens' directions [..., d] and the whole vocabulary's mean [d], with the final norm's gain."""
-        tokens = tokens.to(self._anatomy.device)
-        rows = torch.zeros(*tokens.shape, self._layout.d_model, dtype=torch.float32, device=tokens.device)
+        rows = torch.zeros(*tokens.shape, self._layout.d_model, dtype=torch.float32, device=self._anatomy.device)
         total, size = rows.new_zeros(rows.shape[-1]), 0
         for block in self._reader.vocabulary("U"):
-            inside = (tokens >= size) & (tokens < size + len(block))
-            rows[inside] = block[tokens[inside] - size]
+            inside = torch.where((tokens >= size) & (tokens < size + len(block)))
+            rows[tuple(to_device(index, rows.device) for index in inside)] = select(block, [tokens[inside] - size])
             total, size = total + block.sum(0), size + len(block)
         return rows, total / size
 

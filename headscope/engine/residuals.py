@@ -67,23 +67,26 @@ def editing_stream(anatomy: Anatomy, layers: Iterable[int], edit: StreamEdit, *,
 
 
 def read_stream(
-    anatomy: Anatomy, layers: Iterable[int], shape: tuple[int, ...], places: Any, run: Callable[[], Any]
-) -> dict[int, Tensor]:
-    """By layer, `output[places]` of a pass over tokens of this `shape`. The pass ends once all are read."""
-    wanted = set(layers)
-    kept: dict[int, Tensor] = {}
+    anatomy: Anatomy,
+    layers: Iterable[int],
+    shape: tuple[int, ...],
+    read: Callable[[int, Tensor], None],
+    run: Callable[[], Any],
+) -> None:
+    """Shows `read` these blocks' outputs in a pass over tokens of this `shape`. The pass ends once all are read."""
+    unread = set(layers)
 
-    def keep(layer: int, stream: Tensor) -> None:
+    def show(layer: int, stream: Tensor) -> None:
         if stream.shape[:2] != shape:
             raise ValueError(
                 f"block {layer} returns {list(stream.shape)} for {list(shape)} tokens; batch must be first"
             )
-        kept[layer] = stream[places]
-        if len(kept) == len(wanted):
+        read(layer, stream)
+        unread.discard(layer)
+        if not unread:
             raise StopPass
 
-    with MODEL_LOCK, editing_stream(anatomy, wanted, keep):
+    with MODEL_LOCK, editing_stream(anatomy, set(unread), show):
         run()
-    if len(kept) < len(wanted):
-        raise ValueError(f"{anatomy.name} never called its block {min(wanted - set(kept))}")
-    return kept
+    if unread:
+        raise ValueError(f"{anatomy.name} never called its block {min(unread)}")

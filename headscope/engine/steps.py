@@ -72,7 +72,8 @@ def following_steps(anatomy: Anatomy, step: Step) -> Iterator[None]:
             raise ValueError(
                 "an edit by position needs a [batch, length] attention_mask, which a static cache replaces"
             )
-        step.mask = None if mask is None else mask.bool().cpu()
+        if not step.cached:
+            step.mask = None if mask is None else mask.bool().cpu()
 
     with module.register_forward_pre_hook(note, with_kwargs=True):
         yield

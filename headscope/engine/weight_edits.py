@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from headscope.core.heads import Head
+from headscope.core.transfers import Downloads
 from headscope.engine.patching import digest, under_edit
 from headscope.models.checkpoint import plain_name
 from headscope.models.structure import unwrap
@@ -35,8 +36,7 @@ def edited(model: nn.Module, layout: Layout, edits: Edits) -> Iterator[None]:
     # Of a wrapper and the module that it wraps, which share a plain name, the inner one comes last and stays.
     modules = {plain_name(name): module for name, module in unwrap(model).named_modules()}
     adapted = {plain_name(name) for name, module in unwrap(model).named_modules() if hasattr(module, "base_layer")}
-    sums = [(head, part, rows.double().square().sum().item()) for head in edits for part, rows in edits[head].items()]
-    with under_edit(unwrap(model), f"edited weights of {len(edits)} heads ({digest(sums)})"), ExitStack() as undo:
+    with under_edit(unwrap(model), _describe(edits)), ExitStack() as undo:
 
         def swap(name: str, attribute: str, value: object) -> None:
             undo.callback(_restore, modules[name], attribute, getattr(modules[name], attribute))
@@ -61,6 +61,16 @@ def edited(model: nn.Module, layout: Layout, edits: Edits) -> Iterator[None]:
                     if hasattr(modules[attention], attribute):
                         swap(attention, attribute, value)
         yield
+
+
+def _describe(edits: Edits) -> str:
+    parts = [(head, part) for head in edits for part in edits[head]]
+    squares = torch.empty(len(parts), dtype=torch.float64)
+    with Downloads() as downloads:
+        for index, (head, part) in enumerate(parts):
+            downloads.store(squares, index, edits[head][part].double().square().sum())
+    sums = [(*named, total) for named, total in zip(parts, squares.tolist(), strict=True)]
+    return f"edited weights of {len(edits)} heads ({digest(sums)})"
 
 
 def _restore(module: nn.Module, attribute: str, original: object) -> None:

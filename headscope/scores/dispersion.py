@@ -17,6 +17,7 @@ from headscope.core.head_values import HeadValues, UnknownScore
 from headscope.core.heads import Head
 from headscope.core.plottable import Plottable
 from headscope.core.progress import progress_bar
+from headscope.core.transfers import Downloads, to_device
 from headscope.engine.calls import Call
 from headscope.engine.forward import Runner
 from headscope.engine.provenance import provenance
@@ -90,7 +91,7 @@ class _Totals:
     causal: bool = False
 
     def _binned(self, values: Tensor) -> Tensor:
-        values = F.pad(values.cpu().double(), (0, -values.shape[-1] % self.bin_size))
+        values = F.pad(values.double(), (0, -values.shape[-1] % self.bin_size))
         return values.unflatten(-1, (-1, self.bin_size)).sum(-1)
 
     def start(self, micro: MicroBatch) -> None:
@@ -101,15 +102,21 @@ class _Totals:
             self.sums, self.rows = F.pad(self.sums, (0, more)), F.pad(self.rows, (0, more))
         self.rows[:, : rows.shape[1]] += rows
 
-    def add(self, micro: MicroBatch, layer: int, call: Call) -> None:
-        real = micro.real.to(call.device)
+    def add(self, micro: MicroBatch, downloads: Downloads, layer: int, call: Call) -> None:
+        real = to_device(micro.real, call.device)
         options: dict[str, Any] = {"tokens": None, "targets": {}, "spans": {}, "exclude_first": self.exclude_first}
-        plan = ScorePlan(("entropy", "max_weight"), real, real.sum(1), causal=call.causal, **options)
+        # Only the caller's own targets and spans depend on `causal`.
+        plan = ScorePlan(("entropy", "max_weight"), real, real.sum(1), causal=False, **options)
         entropy, largest = plan.values(call.measure(plan.request))
         values = torch.stack([entropy, largest, entropy.exp()]).where(plan.counts[0, :, None], 0)
-        binned = self._binned(values.sum(1))
+        causal = call.causal
+        causal = causal if isinstance(causal, Tensor) else torch.tensor(causal)
+        downloads.then(partial(self._add_sums, layer), values.sum(1), causal)
+
+    def _add_sums(self, layer: int, sums: Tensor, causal: Tensor) -> None:
+        binned = self._binned(sums)
         self.sums[:, layer, : binned.shape[1], : binned.shape[2]] += binned
-        self.measured[layer, : binned.shape[1]], self.causal = True, call.causal
+        self.measured[layer, : binned.shape[1]], self.causal = True, bool(causal)
 
 
 @cpu_by_default
@@ -139,7 +146,8 @@ def dispersion_curves(
     with progress_bar("measuring dispersion", "tokens", show=progress) as bar:
         for micro in micro_batches(sequences, anatomy):
             totals.start(micro)
-            runner.observe(micro.inputs(), chosen, partial(totals.add, micro))
+            with Downloads() as downloads:
+                runner.observe(micro.inputs(), chosen, partial(totals.add, micro, downloads))
             bar.update(micro.tokens)
 
     filled = totals.rows[0] > 0

@@ -1,6 +1,7 @@
 """Retrieval heads (Wu et al. 2024): those that look at a fact hidden in a long context while the model repeats it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from headscope.core.arguments import whole_number
 from headscope.core.devices import cpu_by_default
 from headscope.core.head_values import HeadValues
 from headscope.core.progress import progress_bar
+from headscope.core.transfers import Downloads
 from headscope.engine.calls import Call
 from headscope.engine.forward import Runner
 from headscope.engine.provenance import provenance
@@ -111,13 +113,13 @@ def _credit(replay: Replay, ids: Tensor, hidden_at: int, size: int, scores: Tens
     def observe(layer: int, call: Call) -> None:
         argmax = call.measure(Request(argmax=True)).argmax
         assert argmax is not None
-        most_attended[layer] = argmax[0, :, queries].clone()
+        downloads.then(partial(most_attended.__setitem__, layer), argmax[0, :, queries].clone())
 
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    final = replay.resume(inputs, run=lambda given: replay.runner.forward(given, range(len(scores)), observe))[
-        0, queries
-    ]
+    run = partial(replay.runner.forward, layers=range(len(scores)), observe=observe)
+    with Downloads() as downloads:
+        final = replay.resume(inputs, run=run)[0, queries]
     right = torch.cat([replay.logits(part).argmax(1).cpu() for part in final.split(replay.chunk)]) == ids[0, -size:]
     for layer, keys in most_attended.items():
-        scores[layer, : len(keys)] = ((keys.cpu() == hidden_at + torch.arange(size)) & right).float().mean(1)
+        scores[layer, : len(keys)] = ((keys == hidden_at + torch.arange(size)) & right).float().mean(1)
     return right.float().mean().item()

@@ -8,12 +8,24 @@ import torch
 from torch import Tensor
 
 from headscope.batches.sequences import MicroBatch
+from headscope.core.transfers import Downloads, to_device
 from headscope.engine.calls import Call
 from headscope.engine.forward import Runner
 from headscope.scores.patterns import PatternCollector
 from headscope.scores.plan import ScorePlan
 from headscope.scores.tally import Places, Tally
 from headscope_kernels.attention import Request
+
+
+@dataclass
+class _Pass:
+    """What the layers of one micro-batch share."""
+
+    micro: MicroBatch
+    downloads: Downloads
+    causal: bool = False
+    plans: dict[torch.device, ScorePlan] = field(default_factory=dict)
+    sums: dict[int, Tensor] = field(default_factory=dict)  # by layer, [names, b, heads]
 
 
 @dataclass
@@ -34,42 +46,43 @@ class Scorer:
     places: Places | None = None
 
     def add(self, micro: MicroBatch) -> None:
-        plans: dict[torch.device, ScorePlan] = {}
-        sums: dict[int, Tensor] = {}
         layers = {*self.layers, *(self.patterns.layers if self.patterns else ())}
-        self.runner.observe(micro.inputs(), layers, partial(self._measure, micro, plans, sums))
-        if plans:
-            self.tally.add(sums, next(iter(plans.values())).counts.sum(2))
+        with Downloads() as downloads:
+            current = _Pass(micro, downloads)
+            self.runner.observe(micro.inputs(), layers, partial(self._measure, current))
+            if current.plans:
+                downloads.then(partial(self.tally.add, current.sums), next(iter(current.plans.values())).counts.sum(2))
 
-    def _plan(self, micro: MicroBatch, call: Call) -> ScorePlan:
+    def _plan(self, micro: MicroBatch, device: torch.device, causal: bool) -> ScorePlan:
         keys = micro.source if self.runner.anatomy.stack == "cross" and micro.source else micro
 
         def target_positions(laid_out: Tensor) -> Tensor:  # -1 where the column is no token of this sequence
             columns = micro.take(laid_out)
             positions = keys.tokens_before(columns)
-            return positions.where(keys.tokens_before(columns + 1) > positions, -1).to(call.device)
+            return to_device(positions.where(keys.tokens_before(columns + 1) > positions, -1), device)
 
         def span_positions(laid_out: Tensor) -> Tensor:
-            return keys.tokens_before(micro.take(laid_out).flatten(1)).unflatten(1, (-1, 2)).to(call.device)
+            return to_device(keys.tokens_before(micro.take(laid_out).flatten(1)).unflatten(1, (-1, 2)), device)
 
         real = micro.real if self.query_mask is None else micro.real & micro.take(self.query_mask)
         return ScorePlan(
             self.scores,
-            real.to(call.device),
-            keys.real.sum(1).to(call.device),
-            tokens=micro.ids.to(call.device),
+            to_device(real, device),
+            to_device(keys.real.sum(1), device),
+            tokens=to_device(micro.ids, device),
             targets={name: target_positions(target) for name, target in self.targets.items()},
             spans={name: span_positions(span) for name, span in self.spans.items()},
-            causal=call.causal,
+            causal=causal,
             exclude_first=self.exclude_first,
             all_rows=self.all_rows,
         )
 
-    def _measure(
-        self, micro: MicroBatch, plans: dict[torch.device, ScorePlan], sums: dict[int, Tensor], layer: int, call: Call
-    ) -> None:
+    def _measure(self, current: _Pass, layer: int, call: Call) -> None:
+        micro, plans, downloads = current.micro, current.plans, current.downloads
+        if not plans:
+            current.causal = bool(call.causal)
         if call.device not in plans:
-            plans[call.device] = self._plan(micro, call)
+            plans[call.device] = self._plan(micro, call.device, current.causal)
         plan = plans[call.device]
         scored = layer in self.layers and plan.names
         request = plan.request if scored else Request()
@@ -82,10 +95,15 @@ class Scorer:
             return
 
         values, counts = plan.values(measured), plan.counts[:, :, None]  # [names, b, heads, t]
-        sums[layer] = (values * counts).sum(3)
+        downloads.then(partial(current.sums.__setitem__, layer), (values * counts).sum(3))
         if self.places is not None:
-            self.places.add(layer, values.where(counts, -torch.inf), micro.rows, micro.columns)
+            candidates = self.places.candidates(values.where(counts, -torch.inf))
+            downloads.then(partial(self.places.add, layer, micro.rows, micro.columns), *candidates)
         if self.per_token is not None:
-            rows, columns = micro.places(micro.real)
-            by_head = values.where(counts, torch.nan).cpu().transpose(1, 2)
-            self.per_token[:, layer, : values.shape[2], rows, columns] = by_head[:, :, micro.real]
+            downloads.then(partial(_lay_out, self.per_token[:, layer], micro), values.where(counts, torch.nan))
+
+
+def _lay_out(into: Tensor, micro: MicroBatch, values: Tensor) -> None:
+    """Writes values [names, b, heads, t] to their places in [names, heads, B, T]."""
+    rows, columns = micro.places(micro.real)
+    into[:, : values.shape[2], rows, columns] = values.transpose(1, 2)[:, :, micro.real]

@@ -26,11 +26,10 @@ class Tally:
         return cls(maps[0], maps[1], maps[2], counts, sequences, counts.double(), torch.zeros(layers, heads).bool())
 
     def add(self, sums: dict[int, Tensor], counts: Tensor) -> None:
-        """One pass: by layer, sums [scores, sequences, heads]; counts [scores, sequences]."""
-        counts = counts.cpu()
+        """One pass, on the CPU: by layer, sums [scores, sequences, heads]; counts [scores, sequences]."""
         for heads in {s.shape[2] for s in sums.values()}:
             layers = [layer for layer, s in sums.items() if s.shape[2] == heads]
-            s = torch.stack([sums[layer].cpu() for layer in layers], 2).double()
+            s = torch.stack([sums[layer] for layer in layers], 2).double()
             self.sums[:, layers, :heads] += s.sum(1)
             self.squares[:, layers, :heads] += s.square().sum(1)
             self.products[:, layers, :heads] += (s * counts[:, :, None, None]).sum(1)
@@ -71,12 +70,15 @@ class Places:
         shape = (scores, layers, heads, k)
         return cls(torch.full(shape, -torch.inf, dtype=torch.float32), torch.full(shape, -1), torch.full(shape, -1))
 
-    def add(self, layer: int, values: Tensor, rows: Tensor, columns: Tensor) -> None:
-        """Values [scores, b, heads, t], -inf where they do not count, at the caller's rows [b] and columns [b, t]."""
+    def candidates(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The k best of values [scores, b, heads, t] and their indices among the b * t, each [scores, heads, k]."""
         flat = values.transpose(1, 2).flatten(2)
-        best, index = (x.cpu() for x in flat.topk(min(self.values.shape[3], flat.shape[2])))
-        here = Places(*(x[:, layer, : values.shape[2]] for x in vars(self).values()))
-        merged = here.merged(Places(best, rows[index // values.shape[3]], columns.flatten()[index]))
+        return flat.topk(min(self.values.shape[3], flat.shape[2]))
+
+    def add(self, layer: int, rows: Tensor, columns: Tensor, best: Tensor, index: Tensor) -> None:
+        """Takes in the `candidates` of a pass, on the CPU. It ran the caller's rows [b] and columns [b, t]."""
+        here = Places(*(x[:, layer, : best.shape[1]] for x in vars(self).values()))
+        merged = here.merged(Places(best, rows[index // columns.shape[1]], columns.flatten()[index]))
         for into, new in zip(vars(here).values(), vars(merged).values(), strict=True):
             into.copy_(new)
 

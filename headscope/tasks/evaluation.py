@@ -1,6 +1,7 @@
 """How well a model does a task."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -12,6 +13,7 @@ from headscope.core.arguments import check_fits, whole_number
 from headscope.core.devices import cpu_by_default
 from headscope.core.plottable import Plottable
 from headscope.core.progress import progress_bar
+from headscope.core.transfers import Downloads, select, to_device
 from headscope.engine.branches import Line, group_trees, grow_trees, run_trees
 from headscope.engine.decoding import continue_greedily
 from headscope.engine.forward import MODEL_LOCK, Runner
@@ -141,9 +143,9 @@ def _run(
     kept: dict[int, Tensor] = {}
 
     def keep(layer: int, stream: Tensor) -> None:
-        if not states and not kept:
+        if not finals:
             check_fits("the states", 8 * len(layers) * len(lines) * stream.shape[2], "choose fewer layers")
-        kept[layer] = stream[tuple(zip(*ends.values(), strict=True))].float().cpu()
+        downloads.then(partial(kept.__setitem__, layer), select(stream, torch.tensor(list(ends.values())).T))
 
     with progress_bar(description, "tokens", sum(map(len, trees)), show=progress) as bar:
         for group in group_trees(trees, anatomy):
@@ -155,10 +157,10 @@ def _run(
                     read = [(row, column) for column in path[len(line.prompt) - 1 :]]
                     readers[line] = [places.setdefault(place, before + len(places)) for place in read]
                     ends[line] = read[0]
-            with MODEL_LOCK, editing_stream(anatomy, set(layers), keep):
-                finals.append(run_trees(replay, group)[tuple(zip(*places, strict=True))])
+            with MODEL_LOCK, editing_stream(anatomy, set(layers), keep), Downloads() as downloads:
+                finals.append(select(run_trees(replay, group), torch.tensor(list(places)).T))
             if layers:
-                states.update(zip(ends, torch.stack([kept[layer] for layer in layers], 1), strict=True))
+                states.update(zip(ends, torch.stack([kept[layer].float() for layer in layers], 1), strict=True))
             bar.update(sum(map(len, group)))
     return torch.cat(finals), readers, states
 
@@ -173,7 +175,7 @@ def _unembed(replay: Replay, finals: Tensor, sources: Tensor, targets: Tensor) -
     for part in finals.tensor_split(-(-len(finals) // replay.chunk)):
         logits = replay.logits(part).log_softmax(1)
         here = (sources >= first) & (sources < first + len(part))
-        rows, wanted = (sources[here] - first).to(logits.device), targets[here].to(logits.device)
+        rows, wanted = to_device(sources[here] - first, logits.device), to_device(targets[here], logits.device)
         log_probabilities[here], best[here] = logits[rows, wanted].cpu(), (logits.argmax(1)[rows] == wanted).cpu()
         first += len(part)
     if log_probabilities.isnan().any():

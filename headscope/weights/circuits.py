@@ -59,11 +59,13 @@ class HeadWeights:
     b_O = _all_layers("bias", "O", "[layers, d_model]")
 
     @property
+    @cpu_by_default
     def W_E(self) -> Tensor:
         """The embedding, [vocabulary, d_model]."""
         return torch.cat(list(self.source.vocabulary("E")))
 
     @property
+    @cpu_by_default
     def W_U(self) -> Tensor:
         """The unembedding, [d_model, vocabulary]."""
         return torch.cat(list(self.source.vocabulary("U"))).T
@@ -78,11 +80,13 @@ class HeadWeights:
         """W_V W_O, [layers, heads, d_model, d_model]: x @ ov is what the head writes when it attends to x."""
         return self._layered("OV")
 
+    @cpu_by_default
     def matrix(self, part: str, layer: int) -> Tensor:
         """One layer of W_Q, W_K, W_V or W_O, for the part "Q", "K", "V" or "O"."""
         rows = self._per_head(self.source.rows(part, self._check(part, layer))).clone()
         return rows if part == "O" else rows.mT
 
+    @cpu_by_default
     def bias(self, part: str, layer: int) -> Tensor:
         """One layer of b_Q, b_K, b_V or b_O. Zeros where the model has none."""
         bias = self.source.bias(part, self._check(part, layer))
@@ -179,6 +183,7 @@ def chosen_heads(weights: HeadWeights, heads: Iterable[HeadLike] | None) -> list
     return check_heads(heads, weights.layers, weights.heads)
 
 
+@cpu_by_default
 def layer_circuit(weights: HeadWeights, circuit: str, layer: int, heads: list[int] | None = None) -> Factored:
     """The QK or OV circuits of some heads of a layer. They may share memory with the model."""
     reads, writes = (weights.source.rows(part, layer) for part in ("QK" if circuit == "QK" else "VO"))

@@ -7,11 +7,12 @@ share a KV head, the layer's KV heads are expanded for that time, so a KV cache 
 import random
 from collections.abc import Iterable, Iterator
 
+import torch
 from torch import Tensor, nn
 
 from headscope.core.devices import public_block
 from headscope.core.heads import Head, HeadLike, check_heads
-from headscope.engine.weight_edits import editable_layout, edited, head_rows
+from headscope.engine.weight_edits import Edits, editable_layout, edited, head_rows
 from headscope.weights.checks import check_choice, check_floats
 from headscope.weights.circuits import CIRCUITS
 from headscope.weights.linalg import project
@@ -34,10 +35,13 @@ def project_heads(
     basis = check_floats("basis", basis, 0)
     if basis.dim() != 2 or len(basis) != layout.d_model:
         raise ValueError(f"basis must have the shape [{layout.d_model}, rank], not {list(basis.shape)}")
-    edits = {}
-    for head in check_heads(heads, layout.layers, layout.heads):
-        rows = head_rows(layout, part, head)
-        edits[head] = {part: project(rows, basis.to(rows.device), keep=keep)}
+    rows = {head: head_rows(layout, part, head) for head in check_heads(heads, layout.layers, layout.heads)}
+    edits: Edits = {head: {} for head in rows}
+    for device in {each.device for each in rows.values()}:
+        here = [head for head in rows if rows[head].device == device]
+        projected = project(torch.stack([rows[head] for head in here]), basis.to(device), keep=keep)
+        for head, new in zip(here, projected, strict=True):
+            edits[head][part] = new
     with edited(model, layout, edits):
         yield
 

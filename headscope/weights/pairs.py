@@ -9,6 +9,7 @@ from torch import Tensor
 from headscope.core.devices import cpu_by_default
 from headscope.core.heads import Head, HeadLike
 from headscope.core.progress import progress_bar
+from headscope.core.transfers import Downloads
 from headscope.weights.circuits import HeadWeights, chosen_heads
 from headscope_kernels.linalg import without_autocast
 
@@ -47,7 +48,8 @@ def score_pairs(
     reader_groups = _by_layer(columns)
     writer_groups = [group for group in _by_layer(rows) if any(counts(group, each) for each in reader_groups)]
     total = sum(counts(writer, reader) for writer in writer_groups for reader in reader_groups)
-    with progress_bar("pairs of layers", "pair", total, show=progress) as bar, without_autocast():
+    bar = progress_bar("pairs of layers", "pair", total, show=progress)
+    with bar, without_autocast(), Downloads() as downloads:
         for block in _blocks(writer_groups, prepare_writers):
             for reader in reader_groups:
                 if not counts(block[0][0], reader):
@@ -55,7 +57,7 @@ def score_pairs(
                 reading = prepare_readers(reader.layer, reader.heads)
                 for writer, writing in block:
                     if counts(writer, reader):
-                        scores[writer.places[:, None], reader.places] = score(writing, reading).float().cpu()
+                        downloads.store(scores, (writer.places[:, None], reader.places), score(writing, reading))
                         bar.update()
     if not scores.isfinite().all():
         writer, reader = (~scores.isfinite()).nonzero()[0].tolist()

@@ -28,15 +28,15 @@ def eigenvalue_copying_scores(weights: HeadWeights, *, centre: bool = True, prog
     """
     check_weights(weights)
     round_trip = _round_trip(weights, centre)
-    scores = []
+    scores = torch.empty(weights.layers, weights.heads, dtype=torch.float32)
     for layer in progress_bar("eigenvalues", "layer", show=progress, steps=range(weights.layers)):
         ov = layer_circuit(weights, "OV", layer)
-        small = linear(ov.right.contiguous(), round_trip) @ ov.left  # W_O W_U W_E W_V has the same eigenvalues
+        small = (linear(ov.right.contiguous(), round_trip) @ ov.left).cpu()  # W_O W_U W_E W_V has the same eigenvalues
         if not small.isfinite().all():
             raise ValueError(f"the embeddings or the weights of layer {layer} hold NaN or infinity")
-        values = torch.linalg.eigvals(small.cpu().double())
-        scores.append((values.real.sum(-1) / values.abs().sum(-1)).nan_to_num(0.0))
-    return torch.stack(scores).float()
+        values = torch.linalg.eigvals(small.double())
+        scores[layer] = (values.real.sum(-1) / values.abs().sum(-1)).nan_to_num(0.0)
+    return scores
 
 
 @without_autocast()
@@ -90,7 +90,7 @@ def _round_trip(weights: HeadWeights, centre: bool) -> Tensor:
 
 
 def _on_tokens(weights: HeadWeights, side: Literal["E", "U"], columns: Tensor) -> Tensor:
-    return torch.cat([block @ columns for block in weights.source.vocabulary(side)])
+    return torch.cat([block @ columns for block in weights.source.vocabulary(side)]).cpu()
 
 
 def _find_tokenizer(name: str) -> Any:
