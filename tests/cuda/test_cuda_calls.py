@@ -62,8 +62,8 @@ def test_a_call_that_takes_a_device(call):
     assert_as_on_the_cpu(call, on_one_device)
 
 
-# Sinks and windows; a norm after attention; a fused QKV weight; attention by hand.
-@pytest.mark.parametrize("family", ["gpt_oss", "gemma2", "gpt_neox", "gptj"])
+# Sinks and windows; a norm after attention; a fused QKV weight; a nested body; attention by hand.
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma2", "gpt_neox", "opt", "bloom"])
 @pytest.mark.parametrize("call", ["own scores", "patterns received", "direct", "shuffle", "choice task"])
 def test_other_families_split_in_two(call, family):
     assert_as_on_the_cpu(call, split_in_two, family)

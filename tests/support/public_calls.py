@@ -223,7 +223,7 @@ PASSES = {
     "mean attribution": lambda m: headscope.attribute_heads(m, padded(m), mode="mean", metric=difference(m)),
     "resampled attribution": lambda m: headscope.attribute_heads(m, padded(m), **resampled(m)),
     "direct": lambda m: headscope.direct_logit_attribution(m, padded(m), on(m, IDS[:, 0]), 5),
-    "copying": lambda m: headscope.copying_scores(m, padded(m)),
+    "copying": lambda m: headscope.copying_scores(m, [[*range(3, 12)], [*range(20, 26)]]),
     "states": lambda m: headscope.residual_states(m, padded(m), at=on(m, IDS > 8)),
     "decodability": lambda m: headscope.layer_decodability(m, padded(m), on(m, CLASSES), neighbours=1),
     "decodability sweep": lambda m: headscope.decodability_sweep(

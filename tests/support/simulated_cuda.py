@@ -396,9 +396,10 @@ def split_in_two(model):
     from accelerate import dispatch_model
 
     blocks = next(name for name, module in model.named_modules() if isinstance(module, nn.ModuleList))
-    body, device_map, device = blocks.rpartition(".")[0], {}, "cuda:0"
+    holders = {name for name, _ in model.named_modules() if not name or f"{blocks}.".startswith(f"{name}.")}
+    device_map, device = {}, "cuda:0"
     for name, _ in model.named_modules():
-        if name not in ("", body, blocks) and name.rpartition(".")[0] in ("", body, blocks):
+        if name not in holders and name.rpartition(".")[0] in holders:
             device_map[name] = device
             device = "cuda:1" if name == f"{blocks}.0" else device
     if model.config.tie_word_embeddings:  # a shared weight has one device
