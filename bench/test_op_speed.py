@@ -11,7 +11,6 @@ import torch
 
 import headscope
 import peers
-from headscope_kernels.linear import onednn_linear
 
 LONG = [(1, 12, 12, 4096, 64), (4, 12, 12, 1000, 64), (1, 16, 4, 3001, 128), (2, 8, 8, 1777, 80)]
 SHORT = [(1, 12, 12, 16, 64), (1, 12, 12, 50, 64), (1, 12, 12, 128, 64), (32, 12, 12, 16, 64), (32, 12, 12, 100, 64)]

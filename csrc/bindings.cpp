@@ -24,20 +24,20 @@ struct type_caster<Array> {
     if (!isinstance<buffer>(source)) return false;
     held = reinterpret_borrow<buffer>(source).request();
     constexpr std::string_view kFormats = sizeof(long) == 8 ? "fdeHi?l" : "fdeHi?q";  // in the order of Dtype
-    const size_t code = held.format.size() == 1 ? kFormats.find(held.format[0]) : kFormats.npos;
+    const std::string format = held.format.substr(held.format[0] == '=');  // NumPy marks unaligned data with "="
+    const size_t code = format.size() == 1 ? kFormats.find(format[0]) : kFormats.npos;
     require(code != kFormats.npos, "an array must be float32, float64, float16, bfloat16, int32, int64 or bool");
     require(held.ndim >= 1 && held.ndim <= kMaxDims, "an array must have 1 to 4 dimensions");
     value.data = static_cast<char*>(held.ptr);
     value.dtype = static_cast<Dtype>(code);
     value.writable = !held.readonly;
     value.dims = held.ndim;
-    bool aligned = reinterpret_cast<uintptr_t>(held.ptr) % held.itemsize == 0;
+    value.aligned = reinterpret_cast<uintptr_t>(held.ptr) % held.itemsize == 0;
     for (int i = 0; i < value.dims; ++i) {
       value.shape[i] = held.shape[i];
       value.stride[i] = held.strides[i];
-      aligned &= held.strides[i] % held.itemsize == 0;
+      value.aligned &= held.strides[i] % held.itemsize == 0;
     }
-    require(aligned, "an array's address and strides must be multiples of its element size");
     return true;
   }
 
@@ -57,14 +57,6 @@ Threads interruptible(int count) {
           }};
 }
 
-bool is_amd() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
-
 void bind_attention(py::module_& module) {
   using namespace attention;
   const py::none absent;
@@ -79,28 +71,31 @@ void bind_attention(py::module_& module) {
       "attention_rows",
       [](Array q, Array k, Array key_ranges, Array bias, Array sinks, double scale, double softcap, Array v, Array out,
          Array ablated, Array targets, Array target_mass, Array spans, Array span_mass, Array tokens, Array match_mass,
-         Array entropy, Array distance, Array max_weight, Array argmax, Array normaliser, int first_query,
-         bool exclude_first, const std::string& isa, int threads) {
+         Array entropy, Array distance, Array max_weight, Array argmax, Array normaliser, Array top_heads,
+         Array top_lines, Array top_weights, Array top_keys, int first_query, bool exclude_first,
+         const std::string& isa, int threads) {
         run_rows({q, k, key_ranges, bias, sinks, scale, softcap},
-                 {v, out, ablated, targets, target_mass, spans, span_mass, tokens, match_mass, entropy, distance,
-                  max_weight, argmax, normaliser, first_query, exclude_first},
+                 {v,         out,        ablated,     targets,  target_mass, spans,        span_mass,
+                  tokens,    match_mass, entropy,     distance, max_weight,  argmax,       normaliser,
+                  top_heads, top_lines,  top_weights, top_keys, first_query, exclude_first},
                  isa, interruptible(threads));
       },
       py::kw_only(), "q"_a, "k"_a, "key_ranges"_a, "bias"_a, "sinks"_a, "scale"_a, "softcap"_a, "v"_a, "out"_a,
       "ablated"_a, "targets"_a, "target_mass"_a = absent, "spans"_a, "span_mass"_a = absent, "tokens"_a,
       "match_mass"_a = absent, "entropy"_a = absent, "distance"_a = absent, "max_weight"_a = absent, "argmax"_a,
-      "normaliser"_a, "first_query"_a, "exclude_first"_a, "isa"_a, "threads"_a, kWithoutGil);
+      "normaliser"_a, "top_heads"_a = absent, "top_lines"_a = absent, "top_weights"_a = absent, "top_keys"_a = absent,
+      "first_query"_a, "exclude_first"_a, "isa"_a, "threads"_a, kWithoutGil);
   module.def(
       "attention_pattern",
       [](Array q, Array k, Array key_ranges, Array bias, Array sinks, double scale, double softcap, Array normaliser,
-         Array heads, Array queries, Array key_shift, Array weights, Array keys, int query_pool, int key_pool,
+         Array heads, Array queries, Array key_shift, Array weights, int query_pool, int key_pool,
          const std::string& isa, int threads) {
         run_pattern({q, k, key_ranges, bias, sinks, scale, softcap},
-                    {normaliser, heads, queries, key_shift, weights, keys, query_pool, key_pool}, isa,
+                    {normaliser, heads, queries, key_shift, weights, query_pool, key_pool}, isa,
                     interruptible(threads));
       },
       "q"_a, "k"_a, "key_ranges"_a, "bias"_a, "sinks"_a, "scale"_a, "softcap"_a, "normaliser"_a, "heads"_a, "queries"_a,
-      "key_shift"_a, "weights"_a, "keys"_a, "query_pool"_a, "key_pool"_a, "isa"_a, "threads"_a, kWithoutGil);
+      "key_shift"_a, "weights"_a, "query_pool"_a, "key_pool"_a, "isa"_a, "threads"_a, kWithoutGil);
 }
 
 void bind_linalg(py::module_& module) {
@@ -113,6 +108,12 @@ void bind_linalg(py::module_& module) {
       "svd",
       [](Array left, Array right, Array u, Array s, Array v, Isa isa, int threads) {
         run_svd(left, right, u, s, v, isa, interruptible(threads));
+      },
+      kWithoutGil);
+  module.def(
+      "linear",
+      [](Array x, Array weight, Array bias, Array coefficients, Array factor, Array out, Isa isa, int threads) {
+        run_linear({x, weight, bias, coefficients, factor, out}, isa, interruptible(threads));
       },
       kWithoutGil);
   module.def(
@@ -135,7 +136,6 @@ void bind_linalg(py::module_& module) {
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  module.def("is_amd", &is_amd);
   bind_attention(module);
   bind_linalg(module);
 }

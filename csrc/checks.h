@@ -28,6 +28,7 @@ using Dtypes = std::initializer_list<Dtype>;
 // An array that was not given passes.
 inline void check_input(const char* name, const Array& array, Dtypes dtypes, Shape shape) {
   if (!array.data) return;
+  require(array.aligned, "an array's address and strides must be multiples of its element size");
   if (std::find(dtypes.begin(), dtypes.end(), array.dtype) == dtypes.end())
     throw std::invalid_argument(std::string(name) + " has the wrong dtype");
   const auto fits = [](int64_t expected, int64_t size) { return expected == kAny || expected == size; };

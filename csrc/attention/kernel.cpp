@@ -16,6 +16,6 @@ using Words = Float32Words;
 
 }  // namespace
 
-const Kernel HEADSCOPE_KERNEL = {kBlockQueries, scratch_bytes, attend_rows<Words>, attend_pattern<Words>};
+const Kernel HEADSCOPE_KERNEL = {kBlockQueries, kTaskBlocks, scratch_bytes, attend_rows<Words>, attend_pattern<Words>};
 
 }  // namespace headscope::attention

@@ -17,7 +17,7 @@ struct Build {
 std::vector<Build> usable_builds() {
   std::vector<Build> builds;
 #if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // all such have F16C too
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (avx512 && __builtin_cpu_supports("avx512bf16"))
@@ -89,6 +89,15 @@ void check(const Logits& logits, const Rows& rows) {
   check_output("distance", rows.distance, kFloat32, {B, H, T});
   check_output("max_weight", rows.max_weight, kFloat32, {B, H, T});
   check_output("argmax", rows.argmax, kInt32, {B, H, T});
+  require(!rows.top_heads.data == !rows.top_keys.data && !rows.top_lines.data == !rows.top_keys.data &&
+              !rows.top_weights.data == !rows.top_keys.data,
+          "the four arrays about top keys come together");
+  const auto [_, N, Q, K] = rows.top_keys.shape;
+  require(!rows.top_keys.data || (K > 0 && K <= kMaxTopKeys), "1 to 256 top keys can be kept");
+  check_input("top_heads", rows.top_heads, kInt32, {H});
+  check_input("top_lines", rows.top_lines, kInt32, {B, T});
+  check_output("top_keys", rows.top_keys, kInt32, {B, N, Q, K});
+  check_output("top_weights", rows.top_weights, kFloat32, {B, N, Q, K});
   check_output("normaliser", rows.normaliser, kFloat32, {B, H, T, 2});
 }
 
@@ -105,15 +114,13 @@ void check(const Logits& logits, const Pattern& pattern) {
   for (int64_t n = 0; n < N; ++n)
     require(at<int32_t>(pattern.heads, n) >= 0 && at<int32_t>(pattern.heads, n) < H, "a head is out of range");
   for (const int pool : {pattern.query_pool, pattern.key_pool})
-    require(pool >= 1 && pool <= (pattern.keys.data ? 1 : kMaxLength), "a pool must be 1 to 2^24, and 1 for top keys");
+    require(pool >= 1 && pool <= kMaxLength, "a pool must be 1 to 2^24");
   check_input("key_shift", pattern.key_shift, kInt32, {B});
   for (int64_t b = 0; b < B; ++b)
     require(at<uint32_t>(pattern.key_shift, b) < uint32_t(pattern.key_pool), "key_shift must be 0 to key_pool - 1");
-  const int64_t columns =
-      pattern.keys.data ? pattern.keys.shape[3] : ceil_div(logits.k.shape[2] + pattern.key_pool - 1, pattern.key_pool);
-  require(columns > 0, "at least one key must be kept");
-  check_output("keys", pattern.keys, kInt32, {B, N, Q, kAny});
+  const int64_t columns = ceil_div(logits.k.shape[2] + pattern.key_pool - 1, pattern.key_pool);
   check_output("weights", pattern.weights, kFloat32, {B, N, ceil_div(Q, pattern.query_pool), columns});
+  require(columns < 2 || pattern.weights.stride[3] == 4, "the rows of weights must be dense");
 }
 
 }  // namespace
@@ -131,8 +138,8 @@ void run_rows(const Logits& logits, const Rows& rows, const std::string& isa, Th
   const int64_t G = logits.k.shape[1], kv_heads = logits.q.shape[0] * G;
   const int64_t blocks = ceil_div(logits.q.shape[2], kernel.block_queries) * (logits.q.shape[1] / G);  // per kv head
   // Large tasks pack the keys less often, and several per thread keep all threads busy to the end.
-  const int64_t task_blocks = std::clamp<int64_t>(kv_heads * blocks / (4 * std::max<int64_t>(threads.count, 1)), 1,
-                                                  kTaskQueries / kernel.block_queries);
+  const int64_t task_blocks =
+      std::clamp<int64_t>(kv_heads * blocks / (4 * std::max<int64_t>(threads.count, 1)), 1, kernel.task_blocks);
   const int64_t tasks = ceil_div(blocks, task_blocks);
   const size_t bytes = kernel.scratch_bytes(logits, rows);
   parallel_for(kv_heads * tasks, threads, [&](int64_t index) {
@@ -148,10 +155,10 @@ void run_pattern(const Logits& logits, const Pattern& pattern, const std::string
   check(logits, pattern);
   const Kernel& kernel = choose_kernel(isa, logits.q.dtype);
   const int64_t N = pattern.heads.shape[0], Q = pattern.queries.shape[1], S = logits.k.shape[2];
-  // A task covers whole cells: about kTaskQueries rows by kTaskKeys keys, or by all keys to find the top ones.
+  // A task covers whole cells: about kTaskQueries rows by kTaskKeys keys.
   constexpr int kTaskKeys = 2048;
   const int64_t height = ceil_div(kTaskQueries, pattern.query_pool) * pattern.query_pool;
-  const int64_t width = pattern.keys.data ? kMaxLength : ceil_div(kTaskKeys, pattern.key_pool) * pattern.key_pool;
+  const int64_t width = ceil_div(kTaskKeys, pattern.key_pool) * pattern.key_pool;
   const int64_t down = ceil_div(Q, height), across = ceil_div(S + pattern.key_pool - 1, width);
   const size_t bytes = kernel.scratch_bytes(logits, Rows{});
   parallel_for(logits.q.shape[0] * N * down * across, threads, [&](int64_t index) {

@@ -6,7 +6,8 @@
 namespace headscope::attention {
 namespace {
 
-constexpr int kTaskBlocks = kTaskQueries / kBlockQueries;
+constexpr int kTaskBlocks = min(kTaskQueries / kBlockQueries, 32);  // each has a bit of its own
+constexpr int kTokenSlots = 2048;
 
 // One thread's buffers. The blocks of its task follow in memory.
 struct Workspace {
@@ -15,6 +16,7 @@ struct Workspace {
   Row staging[kBlockQueries];
   Lanes tile[kTileKeys];  // logits, then weights: [key][query]
   Lanes bias[kTileKeys];
+  int32_t blocks_with_token[kTokenSlots];  // bit n of slot s: block n has a token that equals s, modulo kTokenSlots
 };
 
 template <class T>
@@ -31,6 +33,7 @@ struct QueryBlock {
   Range all_lanes;       // the keys that every lane sees, which need no mask
   int64_t sequence, head;
   Lanes* q;  // [word]
+  bool loaded;
 };
 
 inline Range overlap(Range a, Range b) { return {max(a.first, b.first), min(a.stop, b.stop)}; }
@@ -72,9 +75,10 @@ void load_lanes(const Array& array, const QueryBlock& block, int first, int coun
   rows_to_lanes(space.staging, words_for<Words>(count), lanes);
 }
 
+// Their rows of q are read when they are first needed.
 template <class Words, class PositionOf>
-void load_queries(QueryBlock& block, const Logits& logits, int64_t sequence, int64_t head, PositionOf position_of,
-                  Workspace& space, char*& scratch) {
+void choose_queries(QueryBlock& block, const Logits& logits, int64_t sequence, int64_t head, PositionOf position_of,
+                    char*& scratch) {
   block.sequence = sequence;
   block.head = head;
   for (int lane = 0; lane < kBlockQueries; ++lane) {
@@ -84,7 +88,7 @@ void load_queries(QueryBlock& block, const Logits& logits, int64_t sequence, int
     words(block.position)[lane] = real ? position : -1;
   }
   block.q = take<Lanes>(scratch, round_up(words_for<Words>(logits.q.shape[3]), kLanes));
-  load_lanes<Words>(logits.q, block, 0, logits.q.shape[3], space, block.q);
+  block.loaded = false;
 }
 
 // The factor from a tile's values to true logits. Without a bias they stay unscaled until the row's largest has
@@ -93,7 +97,9 @@ inline double tile_unit(const Logits& logits) { return logits.bias.data ? 1 : lo
 
 // Fills space.tile from space.keys, which starts at keys.first. Rows up to a multiple of kRows are masked.
 template <class Words>
-void compute_logits(const Logits& logits, const QueryBlock& block, Range keys, Workspace& space) {
+void compute_logits(const Logits& logits, QueryBlock& block, Range keys, Workspace& space) {
+  if (!block.loaded) load_lanes<Words>(logits.q, block, 0, logits.q.shape[3], space, block.q);
+  block.loaded = true;
   constexpr int kChunk = 16 * Words::kPerWord;  // short partial sums round less, which matters most in float32
   const int count = keys.stop - keys.first, padded = round_up(count, kRows);
   const int depth = words_for<Words>(logits.q.shape[3]);

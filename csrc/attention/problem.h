@@ -9,6 +9,7 @@
 namespace headscope::attention {
 
 constexpr int kMaxHeadSize = 256;
+constexpr int kMaxTopKeys = 256;
 constexpr int kMaxLength = 1 << 24;  // positions are exact in float32
 constexpr int kTaskQueries = 512;    // at most this many queries share one packing of a key tile
 
@@ -31,19 +32,21 @@ struct Rows {
   Array spans, span_mass;      // [N, B, T, 2] -> [N, B, H, T]
   Array tokens, match_mass;    // [B, S] -> [2, B, H, T]: on the token's earlier copies, and on the keys after them
   Array entropy, distance, max_weight, argmax;  // [B, H, T]
-  Array normaliser;            // [B, H, T, 2]: the row's largest logit and 1 / denominator, for Pattern
-  int first_query = 0;         // row r stands at position first_query + r
-  bool exclude_first = false;  // take the statistics from the softmax without key 0
+  Array normaliser;             // [B, H, T, 2]: the row's largest logit and 1 / denominator, for Pattern
+  Array top_heads;              // [H]: where each head stands among the N of the next two, or -1
+  Array top_lines;              // [B, T]: where each row stands among their Q, or -1
+  Array top_weights, top_keys;  // [B, N, Q, K]: a row's K largest weights, and their keys or -1
+  int first_query = 0;          // row r stands at position first_query + r
+  bool exclude_first = false;   // take the statistics from the softmax without key 0
 };
 
-// Weights of chosen rows: summed over blocks or, where `keys` is given, each row's K largest.
+// Weights of chosen rows: summed over blocks.
 struct Pattern {
   Array normaliser;  // as Rows wrote it
   Array heads;       // [N]
   Array queries;     // [B, Q]: positions, -1 for none
   Array key_shift;   // [B], each below key_pool: key j falls in column (j + key_shift) / key_pool
-  Array weights;     // zeros on entry: [B, N, ceil(Q / query_pool), columns for any shift], or [B, N, Q, K]
-  Array keys;        // -1 on entry: [B, N, Q, K]
+  Array weights;     // zeros on entry: [B, N, ceil(Q / query_pool), columns for any shift]
   int query_pool = 1, key_pool = 1;
 };
 
@@ -63,7 +66,7 @@ struct PatternTask {
 };
 
 struct Kernel {
-  int block_queries;
+  int block_queries, task_blocks;
   size_t (*scratch_bytes)(const Logits&, const Rows&);
   void (*rows)(const Logits&, const Rows&, RowsTask, char* scratch);
   void (*pattern)(const Logits&, const Pattern&, PatternTask, char* scratch);

@@ -3,7 +3,8 @@
 // something, rescaled when m grows. Sums are float32 within a tile and float64 across tiles.
 #pragma once
 
-#include "logits.h"
+#include "doubles.h"
+#include "top.h"
 
 namespace headscope::attention {
 namespace {
@@ -28,6 +29,9 @@ struct RowState {
   DoubleLanes exponents;   // sum of p * x
   DoubleLanes distance;    // sum of p * |i - j|
   DoubleLanes matches[2];  // sum of p on earlier copies of the token, and on the keys after them
+  int first_position;      // that of lane 0
+  int32_t bit;             // this block's among those of its task
+  TopKey* top;             // null if none of its rows is asked for
   Target* targets;
   Span* spans;
   Lanes* acc;  // [value dimension]: sum of p * v
@@ -76,40 +80,64 @@ HEADSCOPE_INLINE Doubles mass_where(const Lanes* tile, int v, Range keys, Counts
   return widen(sums[0]);
 }
 
-// tokens[key - keys.first] holds the key's token, and tokens[-1] that of the key before the tile.
-inline void add_matches(RowState& state, int v, const Lanes* tile, Range keys, const int32_t* tokens) {
-  const Ints token = state.token[v], position = state.position[v];
-  const bool all_earlier = keys.first > 0 && !any(position < keys.stop);
-  for (int back = 0; back < 2; ++back) {
-    const auto same = [&](int key) { return token == tokens[key - keys.first - back]; };
-    const auto earlier = [&](int key) { return same(key) & ((Bits)max(position, Ints{}) > uint32_t(key - back)); };
-    state.matches[back][v] += all_earlier ? mass_where(tile, v, keys, same) : mass_where(tile, v, keys, earlier);
+// A tile's tokens. Few of them stand in any one block of queries, and only those are looked at.
+struct TileTokens {
+  int32_t token[1 + kTileKeys];     // of the key before the tile, and then of its own keys
+  Ints blocks[kTileKeys / kLanes];  // for each key: bit n is set if block n of the task may hold its token
+};
+
+inline void add_matches(RowState& state, const Lanes* tile, Range keys, const TileTokens& tokens) {
+  const int count = keys.stop - keys.first;
+  uint64_t candidates = 0;
+  UNROLLED_FOR (int i = 0; i < kTileKeys / kLanes; ++i)
+    candidates |= uint64_t(lane_bits((tokens.blocks[i] & state.bit) != 0)) << i * kLanes;
+  for (int back = 0; back < 2; ++back) {  // copies, then successors
+    const auto counts = [&](int key, int v) {
+      return (state.token[v] == tokens.token[1 + key - keys.first - back]) & (state.position[v] > key - back);
+    };
+    uint64_t left = (back ? candidates << 1 | 1 : candidates) & ~0ull >> (64 - count);
+    if (__builtin_popcountll(left) > kTileKeys / 2) {
+      for (int v = 0; v < kVectors; ++v)
+        state.matches[back][v] += mass_where(tile, v, keys, [&](int key) { return counts(key, v); });
+      continue;
+    }
+    Lanes sums = {};
+    for (; left; left &= left - 1) {
+      const int j = __builtin_ctzll(left);
+      UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[v] += counts(keys.first + j, v) ? tile[j][v] : Floats{};
+    }
+    for (int v = 0; v < kVectors; ++v) state.matches[back][v] += widen(sums[v]);
   }
 }
 
+enum class Moments { none, of_earlier_keys, of_any_keys };
+
 // Turns one vector's logits into weights, in place, and adds up l and, if asked, the two moments.
-template <bool kMoments>
+template <Moments kMoments>
 HEADSCOPE_INLINE void exponentiate(RowState& state, int v, Lanes* tile, Range keys, Floats shift, float to_log2) {
   Floats l{}, exponents{}, distance{};
-  Floats gap = __builtin_convertvector(state.position[v] - keys.first, Floats);
+  Floats gap = __builtin_convertvector(state.position[v] - keys.first - (kRows - 1), Floats);  // to a step's last key
   for (int j = 0; j < keys.stop - keys.first; j += kRows, gap -= float(kRows)) {
-    Floats part_l{}, part_exponents{}, part_distance{};
-    UNROLLED_FOR (int r = 0; r < kRows; ++r) {
-      const Floats x = bounded((tile[j + r][v] - shift) * to_log2);
-      const Floats p = exp2(x);
-      tile[j + r][v] = p;
-      part_l += p;
-      if constexpr (kMoments) {
-        part_exponents += p * x;
-        part_distance += p * abs(gap - float(r));
-      }
+    Floats x[kRows], p[kRows];
+    UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] = bounded((tile[j + r][v] - shift) * to_log2);
+    exp2(x, p);
+    UNROLLED_FOR (int r = 0; r < kRows; ++r) tile[j + r][v] = p[r];
+    Floats part_l = p[0], part_exponents = p[0] * x[0];
+    Floats part_distance = kMoments == Moments::of_any_keys ? p[0] * abs(gap + float(kRows - 1)) : p[0];
+    UNROLLED_FOR (int r = 1; r < kRows; ++r) {
+      part_l += p[r];
+      part_exponents += p[r] * x[r];
+      if constexpr (kMoments == Moments::of_any_keys)
+        part_distance += p[r] * abs(gap + float(kRows - 1 - r));
+      else  // the running sums hold each weight once for every later key of the step
+        part_distance += r < kRows - 1 ? part_l : part_l * gap;
     }
     l += part_l;
     exponents += part_exponents;
     distance += part_distance;
   }
   state.l[v] += widen(l);
-  if constexpr (kMoments) {
+  if constexpr (kMoments != Moments::none) {
     state.exponents[v] += widen(exponents);
     state.distance[v] += widen(distance);
   }
@@ -117,7 +145,7 @@ HEADSCOPE_INLINE void exponentiate(RowState& state, int v, Lanes* tile, Range ke
 
 // Takes a tile of logits into the state and leaves its weights in the tile. `alpha` is the factor by which all
 // earlier sums shrink.
-inline void update_softmax(RowState& state, const Rows& rows, Lanes* tile, Range keys, const int32_t* tokens,
+inline void update_softmax(RowState& state, const Rows& rows, Lanes* tile, Range keys, const TileTokens& tokens,
                            float to_log2, Lanes alpha) {
   for (int64_t n = 0; n < rows.targets.shape[0]; ++n) copy_target_logits(state.targets[n], tile, keys);
   for (int v = 0; v < kVectors; ++v) {
@@ -134,11 +162,12 @@ inline void update_softmax(RowState& state, const Rows& rows, Lanes* tile, Range
     state.matches[0][v] *= shrink;
     state.matches[1][v] *= shrink;
 
-    if (rows.entropy.data || rows.distance.data)
-      exponentiate<true>(state, v, tile, keys, shift, to_log2);
+    if (!rows.entropy.data && !rows.distance.data)
+      exponentiate<Moments::none>(state, v, tile, keys, shift, to_log2);
+    else if (keys.first + kTileKeys <= state.first_position)
+      exponentiate<Moments::of_earlier_keys>(state, v, tile, keys, shift, to_log2);
     else
-      exponentiate<false>(state, v, tile, keys, shift, to_log2);
-    if (rows.tokens.data) add_matches(state, v, tile, keys, tokens);
+      exponentiate<Moments::of_any_keys>(state, v, tile, keys, shift, to_log2);
     for (int64_t n = 0; n < rows.spans.shape[0]; ++n) {
       Span& span = state.spans[n];
       const Ints first = span.first[v], stop = span.stop[v];
@@ -147,6 +176,7 @@ inline void update_softmax(RowState& state, const Rows& rows, Lanes* tile, Range
         span.mass[v] += mass_where(tile, v, keys, [&](int key) { return (first <= key) & (stop > key); });
     }
   }
+  if (rows.tokens.data) add_matches(state, tile, keys, tokens);
 }
 
 }  // namespace

@@ -2,15 +2,15 @@
 // Each SIMD lane holds one query, so all that is computed per row is element-wise.
 #pragma once
 
+#include "convert.h"
 #include "problem.h"
-#include "simd.h"
 
 namespace headscope::attention {
 namespace {
 
 // The product keeps kRows x kVectors sums in registers.
 #if defined(__AVX512F__)
-constexpr int kVectors = 1, kRows = 16;  // a broadcast is part of the multiplication, and narrow blocks mask less
+constexpr int kVectors = 2, kRows = 8;
 #elif defined(__aarch64__)
 constexpr int kVectors = 4, kRows = 4;
 #elif defined(__AVX2__)
@@ -32,46 +32,6 @@ HEADSCOPE_INLINE const float* words(const Floats* vectors) { return reinterpret_
 HEADSCOPE_INLINE int32_t* words(Ints* vectors) { return reinterpret_cast<int32_t*>(vectors); }
 HEADSCOPE_INLINE const int32_t* words(const Ints* vectors) { return reinterpret_cast<const int32_t*>(vectors); }
 
-template <class To, class From>
-HEADSCOPE_INLINE To bit_cast(const From& from) {
-  To to;
-  __builtin_memcpy(&to, &from, sizeof to);
-  return to;
-}
-
-using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-
-HEADSCOPE_INLINE Floats from_bfloat16(Halves halves) { return (Floats)(__builtin_convertvector(halves, Bits) << 16); }
-
-HEADSCOPE_INLINE uint16_t to_bfloat16(float x) {
-  const uint32_t bits = bit_cast<uint32_t>(x);
-  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
-HEADSCOPE_INLINE Floats from_float16(Halves halves) {
-  const Ints bits = __builtin_convertvector(halves, Ints), magnitude = bits & 0x7fff;
-  const Ints subnormal = (Ints)(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
-  const Ints normal = ((magnitude << 13) + (112 << 23)) | ((magnitude >= 0x7c00) & 0x7f800000);
-  return (Floats)((Bits)(magnitude < 0x400 ? subnormal : normal) | (Bits)(bits & 0x8000) << 16);
-}
-
-// Reads `count` strided elements, a Packet at a time, and converts each into one vector. The last is filled with zeros.
-template <class Packet, class Element, class Convert>
-HEADSCOPE_INLINE void gather(const char* from, int64_t stride, int count, Floats* to, Convert convert) {
-  constexpr int kStep = sizeof(Packet) / sizeof(Element);
-  for (int first = 0; first < count; first += kStep, from += kStep * stride) {
-    if (stride == sizeof(Element) && first + kStep <= count) {
-      typedef Packet Unaligned __attribute__((aligned(1)));
-      *to++ = convert(*reinterpret_cast<const Unaligned*>(from));
-      continue;
-    }
-    Element elements[kStep] = {};
-    for (int i = 0; i < min(kStep, count - first); ++i)
-      elements[i] = *reinterpret_cast<const Element*>(from + i * stride);
-    *to++ = convert(bit_cast<Packet>(elements));
-  }
-}
-
 HEADSCOPE_INLINE void clear(Floats* vectors, int count) {
   for (int i = 0; i < count; ++i) vectors[i] = Floats{};
 }
@@ -81,13 +41,7 @@ struct Float32Words {
   static constexpr int kPerWord = 1;
 
   static HEADSCOPE_INLINE void load(const Array& array, const char* from, int count, Floats* row) {
-    const int64_t stride = array.stride[3];
-    if (array.dtype == Dtype::float32)
-      gather<Floats, float>(from, stride, count, row, [](Floats x) { return x; });
-    else if (array.dtype == Dtype::bfloat16)
-      gather<Halves, uint16_t>(from, stride, count, row, [](Halves x) { return from_bfloat16(x); });
-    else
-      gather<Halves, uint16_t>(from, stride, count, row, [](Halves x) { return from_float16(x); });
+    load_floats(array.dtype, from, array.stride[3], count, row);
   }
   static HEADSCOPE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
   template <int Width>
@@ -125,18 +79,23 @@ constexpr int words_for(int64_t values) {
 
 // Rows `keys` of k or v, then zero rows up to a multiple of kRows.
 template <class Words>
-void load_rows(const Array& array, int64_t sequence, int64_t head, Range keys, Row* rows) {
+void load_rows(const Array array, int64_t sequence, int64_t head, Range keys, Row* rows) {
   const int count = keys.stop - keys.first, size = array.shape[3];
-  for (int j = 0; j < count; ++j) Words::load(array, &at<char>(array, sequence, head, keys.first + j), size, rows[j]);
+  if (array.dtype == Dtype::float32 && array.stride[3] == 4 && size % kLanes == 0) {  // most models: a plain copy
+    for (int j = 0; j < count; ++j) {
+      const float* const from = &at<float>(array, sequence, head, keys.first + j);
+#pragma GCC unroll 4
+      for (int i = 0; i < size / kLanes; ++i) rows[j][i] = in_order(load_part(from + i * kLanes, kLanes));
+    }
+  } else
+    for (int j = 0; j < count; ++j) Words::load(array, &at<char>(array, sequence, head, keys.first + j), size, rows[j]);
   for (int j = count; j < round_up(count, kRows); ++j) clear(rows[j], vectors_for(words_for<Words>(size)));
 }
 
 // A model's rows lie kilobytes apart, a stride that hardware does not prefetch.
 HEADSCOPE_INLINE void prefetch_rows(const Array& array, int64_t sequence, int64_t head, Range keys) {
   const int64_t bytes = array.stride[3] <= 4 ? array.shape[3] * array.stride[3] : 0;
-  for (int key = keys.first; key < keys.stop; ++key)
-    for (int64_t byte = 0; byte < bytes; byte += 64)
-      __builtin_prefetch(&at<char>(array, sequence, head, key) + byte, 0, 2);
+  for (int key = keys.first; key < keys.stop; ++key) prefetch(&at<char>(array, sequence, head, key), bytes);
 }
 
 // Turns one row per query into one Lanes per word, and back.

@@ -1,5 +1,7 @@
 // The inner loops of the linear algebra, compiled once per instruction set. No standard library code is used here.
+#include "doubles.h"
 #include "eigen.h"
+#include "linear.h"
 
 namespace headscope::linalg {
 namespace {
@@ -83,6 +85,6 @@ constexpr Routines<T> kRoutines{load<T, T>, load<T, double>, multiply<T>, store<
 
 }  // namespace
 
-const Kernel HEADSCOPE_KERNEL{kRoutines<float>, kRoutines<double>, eigen};
+const Kernel HEADSCOPE_KERNEL{kRoutines<float>, kRoutines<double>, eigen, linear};
 
 }  // namespace headscope::linalg

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "array.h"
+#include "matrix.h"
 #include "parallel.h"
 
 namespace headscope::linalg {
@@ -22,5 +22,8 @@ void run_project(Array rows, Array basis, Array out, bool keep, const std::strin
 // For first [M, r, d] and second [N, s, d] with orthonormal rows, out [M, N, min(r, s)] = the cosines of the principal
 // angles of every pair, or with `angles` the angles themselves, which takes r >= s.
 void run_principal(Array first, Array second, Array out, bool angles, const std::string& isa, Threads threads);
+
+// A linear layer, with its activation.
+void run_linear(const Linear& layer, const std::string& isa, Threads threads);
 
 }  // namespace headscope::linalg

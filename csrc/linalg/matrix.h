@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "array.h"
+
 namespace headscope::linalg {
 
 constexpr int kRowBytes = 64;  // the widest vector
@@ -61,12 +63,34 @@ struct Routines {
   void (*fix_signs)(T* a, int64_t rows, int64_t columns, double* signs, T* work);
 };
 
+// out = activation(x weight^T + bias) * factor, where activation(z) = z * sigmoid(z * (c0 + c1 z^2 + c2 z^4 + ...)).
+// All but the weight are float32, with dense rows.
+struct Linear {
+  Array x;             // [M, K]; absent where `out` holds x weight^T + bias already
+  Array weight;        // [N, K]: float32, float16 or bfloat16, with any strides
+  Array bias;          // [N], optional
+  Array coefficients;  // the activation's, optional
+  Array factor;        // [M, N], optional
+  Array out;           // [M, N]
+};
+
+constexpr int kPanelColumns = 64;  // a multiple of every instruction set's tile width
+// This much of the weight is packed at a time. It stays in the second-level cache while the rows of x pass by.
+constexpr int kPackedDepth = 256, kPackedColumns = 4 * kPanelColumns;
+
+struct LinearTask {
+  int64_t first_row, rows, first_column, columns;  // at most kPackedColumns
+  int64_t next_column;                             // where this thread is likely to go on
+};
+
 struct Kernel {
   Routines<float> floats;
   Routines<double> doubles;
   // Of the symmetric `a`, which is overwritten; in no order. The eigenvectors are rows, and skipped if their data is
   // null. `work` has 2 rows. False if the iteration did not converge.
   bool (*eigen)(Matrix<double> a, double* values, Matrix<double> vectors, Matrix<double> work);
+  // `packed` has room for kPackedDepth x kPackedColumns.
+  void (*linear)(const Linear&, LinearTask, float* packed);
 };
 
 extern const Kernel baseline_kernel, avx2_kernel, avx512_kernel;

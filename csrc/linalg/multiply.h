@@ -1,8 +1,8 @@
 // The matrix product. Entries of `a` are broadcast, so it may have any strides; rows of `b` and `c` are vectors.
 #pragma once
 
-#include "attention/simd.h"
 #include "matrix.h"
+#include "simd.h"
 
 namespace headscope::linalg {
 namespace {
@@ -23,40 +23,31 @@ HEADSCOPE_INLINE int64_t vector_count(int64_t columns) {
   return (columns + Simd<T>::kWidth - 1) / Simd<T>::kWidth;
 }
 
-// A tile of c stays in registers: 24 of AVX-512's 32, else 12 of 16.
-constexpr int kTileRows = 6, kTileVectors = kLanes == 16 ? 4 : 2;
+// A tile of c stays in registers: 24 of 32, or 12 of 16.
+constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
 // kDepth rows of a tile's width of b fit the first-level cache, and kBlockRows x kDepth of a the second.
 constexpr int kDepth = 128, kBlockRows = 32 * kTileRows;
 
-template <class T>
-struct Tile {
-  View<T> a;  // [tile rows, depth]
-  T *b, *c;
-  int64_t b_step, c_step;
-  bool add;  // to what c holds
-  T sign;
-};
-
-template <class T, int Rows, int Vectors>
-void multiply_tile(const Tile<T>& tile, int count) {
+// finish(i, j, vector j of row i of a b), for `count` vectors of each of the up to kTileRows rows of a.
+// step(k) runs beside the multiplications, once for each column of a.
+template <class T, int Rows = kTileRows, int Vectors = kTileVectors, class Step, class Finish>
+HEADSCOPE_INLINE void multiply_tile(View<T> a, T* b_rows, int64_t b_step, int count, Step step, Finish finish) {
   if constexpr (Rows > 1)
-    if (tile.a.rows < Rows) return multiply_tile<T, Rows - 1, Vectors>(tile, count);
+    if (a.rows < Rows) return multiply_tile<T, Rows - 1, Vectors>(a, b_rows, b_step, count, step, finish);
   if constexpr (Vectors > 1)
-    if (count < Vectors) return multiply_tile<T, Rows, Vectors - 1>(tile, count);
+    if (count < Vectors) return multiply_tile<T, Rows, Vectors - 1>(a, b_rows, b_step, count, step, finish);
   typename Simd<T>::Vector sums[Rows][Vectors] = {};
-  const View<T> a = tile.a;
+#pragma GCC unroll 2
   for (int64_t k = 0; k < a.columns; ++k) {
-    const auto* b = vectors(tile.b + k * tile.b_step);
+    step(k);
+    const auto* b = vectors(b_rows + k * b_step);
     UNROLLED_FOR (int i = 0; i < Rows; ++i) {
       const T entry = a.data[i * a.row_step + k * a.column_step];
       UNROLLED_FOR (int j = 0; j < Vectors; ++j) sums[i][j] += entry * b[j];
     }
   }
-  const Tile<T> out = tile;
-  UNROLLED_FOR (int i = 0; i < Rows; ++i) {
-    auto* c = vectors(out.c + i * out.c_step);
-    UNROLLED_FOR (int j = 0; j < Vectors; ++j) c[j] = out.add ? c[j] + out.sign * sums[i][j] : sums[i][j];
-  }
+  UNROLLED_FOR (int i = 0; i < Rows; ++i)
+    UNROLLED_FOR (int j = 0; j < Vectors; ++j) finish(i, j, sums[i][j]);
 }
 
 // Every entry is summed in the same order whatever the tiling, so results do not depend on how work is shared out.
@@ -73,9 +64,13 @@ void multiply(View<T> a, Matrix<T> b, Matrix<T> c, Product product) {
         for (int64_t i = top; i < min(top + kBlockRows, rows); i += kTileRows) {
           const View<T> part{a.data + i * a.row_step + k * a.column_step, min<int64_t>(kTileRows, rows - i),
                              min<int64_t>(kDepth, a.columns - k), a.row_step, a.column_step};
-          const Tile<T> tile{part,   row(b, k) + j * kWidth, row(c, i) + j * kWidth, b.step,
-                             c.step, subtract || k > 0,      T(subtract ? -1 : 1)};
-          multiply_tile<T, kTileRows, kTileVectors>(tile, count);
+          const T sign = subtract ? -1 : 1;
+          multiply_tile(
+              part, row(b, k) + j * kWidth, b.step, count, [](int64_t) {},
+              [=](int down, int along, auto sum) INLINED {
+                auto& entry = vectors(row(c, i + down))[j + along];
+                entry = subtract || k > 0 ? entry + sign * sum : sum;
+              });
         }
       }
 }

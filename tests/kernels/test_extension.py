@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 import headscope
 from headscope_kernels.attention.copies import NO_COPY, find_copies, reference_copies
-from headscope_kernels.attention.cpu import INSTRUCTION_SETS
-from headscope_kernels.extension import C
+from headscope_kernels.extension import INSTRUCTION_SETS, C
 
 
 def floats(*shape):
@@ -36,7 +35,7 @@ def rows():
 
 def pattern():
     chosen = {"heads": ints(1), "queries": ints(2, 3), "key_shift": ints(2), "query_pool": 1, "key_pool": 1}
-    return shared() | chosen | {"normaliser": floats(2, 4, 5, 2), "weights": floats(2, 1, 3, 5), "keys": None}
+    return shared() | chosen | {"normaliser": floats(2, 4, 5, 2), "weights": floats(2, 1, 3, 5)}
 
 
 @pytest.mark.parametrize(

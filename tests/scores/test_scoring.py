@@ -178,10 +178,10 @@ def test_a_thousand_calls_leave_nothing_behind(model):
     assert snapshot(model) == before
 
 
-def test_a_long_sequence_passes_through_the_mlp_in_pieces():
+def test_a_hook_inside_the_mlp_sees_the_whole_sequence():
     model, ids = tiny_model("llama"), random_ids(2100)
     scores = headscope.score_heads(model, ids, layers=1)
     with model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, args, out: shapes.append(out.shape[:2])):
         shapes = []
         assert_scores(headscope.score_heads(model, ids, layers=1), scores)
-    assert shapes == [(1, 2100)]  # a user's hook sees the whole sequence
+    assert shapes == [(1, 2100)]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import headscope
-from headscope_kernels.attention.cpu import INSTRUCTION_SETS
+from headscope_kernels.extension import INSTRUCTION_SETS
 
 GPU = torch.cuda.is_available()
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton runs on Linux only")
