@@ -11,6 +11,7 @@ import torch
 
 import headscope
 import peers
+from headscope_kernels.linear.libraries import LIBRARIES
 
 LONG = [(1, 12, 12, 4096, 64), (4, 12, 12, 1000, 64), (1, 16, 4, 3001, 128), (2, 8, 8, 1777, 80)]
 SHORT = [(1, 12, 12, 16, 64), (1, 12, 12, 50, 64), (1, 12, 12, 128, 64), (32, 12, 12, 16, 64), (32, 12, 12, 100, 64)]
@@ -37,11 +38,11 @@ def test_short_sequences(timed, shape, tool):
     timed(f"short: {shape}", partial(ALL_SCORES[tool], *peers.operands(*shape)), 200 // shape[0] + 10)
 
 
-@pytest.mark.parametrize("library", ["torch", "onednn"])
+@pytest.mark.parametrize("library", LIBRARIES)
 def test_matrix_product_of_as_many_operations_as_the_first_shape(timed, library):
     """The machine's limit, and the choice of library in headscope_kernels.linear: 25.8 GFLOP."""
     x, weight = torch.randn(2048, 2048), torch.randn(3072, 2048)
-    product = onednn_linear if library == "onednn" else torch.nn.functional.linear
+    product = partial(LIBRARIES[library], bias=None)
     timed(f"all scores: {LONG[0]} float32", partial(product, x, weight))
 
 

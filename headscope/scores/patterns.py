@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,6 +15,7 @@ from headscope.batches.sequences import Batch, MicroBatch
 from headscope.core.arguments import check_fits, whole_number
 from headscope.core.heads import Head, HeadLike, as_head, check_heads
 from headscope.core.plottable import Plottable
+from headscope.core.transfers import Downloads, to_device
 from headscope.engine.calls import Call
 from headscope.models.structure import Anatomy
 from headscope_kernels.attention import Pattern, PatternRequest
@@ -68,7 +71,8 @@ class PatternCollector:
         self._spec = spec = wanted if isinstance(wanted, Patterns) else Patterns(wanted)
         if (spec.pool is not None) + (spec.top_k is not None) + bool(spec.received) > 1:
             raise ValueError("choose one of pool, top_k and received")
-        if spec.top_k is not None and whole_number("top_k", spec.top_k) > MAX_TOP_KEYS:
+        self._top = None if spec.top_k is None else whole_number("top_k", spec.top_k)
+        if self._top and self._top > MAX_TOP_KEYS:
             raise ValueError(
                 f"top_k is {spec.top_k}, and the limit is {MAX_TOP_KEYS}; ask for whole rows with queries="
             )
@@ -90,7 +94,7 @@ class PatternCollector:
             raise ValueError("pool= needs sequences with no padding in their middle")
 
         lines = 1 if spec.received else -(-self._queries.shape[1] // self._pool)
-        shape = (batch.rows, lines, spec.top_k or -(-keys // self._pool))
+        shape = (batch.rows, lines, self._top or -(-keys // self._pool))
         in_flight = max((sum(h.layer == layer for h in self._heads) for layer in self.layers), default=0)
         check_fits(
             f"{len(self._heads)} patterns of shape {list(shape)}",
@@ -98,68 +102,102 @@ class PatternCollector:
             "ask for fewer heads, for fewer rows with queries=, or for a smaller form with pool= or top_k=",
         )
         self._shape = shape
-        self._weights: dict[Head, Tensor] = {}
-        self._top_keys: dict[Head, Tensor] = {}
+        self._packed = len({sequence.row for sequence in batch.sequences}) < len(batch.sequences)
+        self._weights: dict[int, np.ndarray] = {}  # by layer, [its heads, *shape]
+        self._top_keys: dict[int, np.ndarray] = {}
+        self._latest: tuple[MicroBatch, Tensor, Tensor] | None = None
 
     def _keys_of(self, queries: Any) -> Any:
         return queries.source if self._cross else queries
 
     def _lines(self, micro: MicroBatch) -> tuple[Tensor, Tensor]:
-        """The first of the caller's lines that each sequence has a query in, and its positions [b, Q] from there on."""
+        """For each sequence: the output row of its first query, and the positions of its queries, [b, Q]."""
+        if self._latest and self._latest[0] is micro:
+            return self._latest[1:]
         columns = self._queries[micro.rows]
         positions = micro.tokens_before(columns)
         own = (columns >= 0) & (F.pad(micro.columns, (0, 1), value=-1).take_along_dim(positions.long(), 1) == columns)
         index = torch.arange(own.shape[1])
         start = own.int().argmax(1, keepdim=True) // self._pool * self._pool
         window = start + torch.arange(max(int(((index + 1) * own - start).max()), 1))
-        return start[:, 0], F.pad(positions.where(own, -1), (0, 1), value=-1).take_along_dim(
-            window.clamp(max=len(index)), 1
-        )
+        positions = F.pad(positions.where(own, -1), (0, 1), value=-1).take_along_dim(window.clamp(max=len(index)), 1)
+        self._latest = micro, start[:, 0], positions
+        return self._latest[1:]
+
+    def _heads_of(self, layer: int) -> list[Head]:
+        return [head for head in self._heads if head.layer == layer]
 
     def request(self, layer: int, micro: MicroBatch, call: Call) -> PatternRequest:
-        heads = [head.head for head in self._heads if head.layer == layer]
+        heads = [head.head for head in self._heads_of(layer)]
         if max(heads) >= call.shape[1]:
             raise ValueError(f"unknown head {layer}.{max(heads)}: that layer has {call.shape[1]} heads")
+        if layer not in self._weights:  # NumPy asks for huge pages, which are several times as fast to fill
+            self._weights[layer] = np.zeros((len(heads), *self._shape), np.float32)
+            self._top_keys |= {layer: np.full((len(heads), *self._shape), -1, np.int64)} if self._top else {}
         positions = self._lines(micro)[1]
-        return PatternRequest(
-            torch.tensor(heads, dtype=torch.int32, device=call.device),
-            positions.to(call.device),
-            (self._keys_of(micro).columns[:, 0] % self._pool).int().to(call.device),
-            query_pool=positions.shape[1] if self._spec.received else self._pool,
-            key_pool=self._pool,
-            top=self._spec.top_k,
+        indices = torch.tensor(heads), positions, self._keys_of(micro).columns[:, 0] % self._pool
+        heads_there, queries, key_shift = (to_device(index.int(), call.device) for index in indices)
+        query_pool = positions.shape[1] if self._spec.received else self._pool
+        into = self._final_place(layer, micro) if call.backend == "cpu" else None
+        return PatternRequest(heads_there, queries, key_shift, query_pool, self._pool, self._top, into)
+
+    def _final_place(self, layer: int, micro: MicroBatch) -> Tensor | None:
+        """The part of the result that whole patterns of this micro-batch fill, if it has the kernel's layout."""
+        (starts, positions), keys = self._lines(micro), self._keys_of(micro)
+        if self._top or self._pool > 1 or self._spec.received or self._packed or starts.any():
+            return None
+        if (micro.rows.diff() != 1).any() or (keys.columns.amax(1) >= keys.real.sum(1)).any():
+            return None
+        rows = slice(int(micro.rows[0]), int(micro.rows[-1]) + 1)
+        return torch.from_numpy(self._weights[layer])[:, rows, : positions.shape[1], : keys.ids.shape[1]].transpose(
+            0, 1
         )
 
-    def add(self, layer: int, micro: MicroBatch, call: Call, pattern: Pattern) -> None:
+    def add(
+        self, layer: int, micro: MicroBatch, call: Call, asked: PatternRequest, pattern: Pattern, downloads: Downloads
+    ) -> None:
+        if pattern.weights is asked.into:
+            return
         starts, positions = self._lines(micro)
         weights = pattern.weights
         if self._spec.received:
             times_chosen = positions.new_zeros(len(positions), call.shape[2] + 1)
             times_chosen.scatter_add_(1, positions.long() + 1, torch.ones_like(positions))
-            weights, starts = weights / call.viewers(times_chosen[:, 1:].to(call.device))[:, None, None], starts * 0
-        weights, keys = weights.cpu(), None if pattern.keys is None else pattern.keys.cpu().long()
-        for n, head in enumerate(head for head in self._heads if head.layer == layer):
-            if head not in self._weights:
-                self._weights[head] = torch.zeros(self._shape, dtype=torch.float32)
-                self._top_keys |= {} if keys is None else {head: torch.full(self._shape, -1)}
-            for b, (sequence, start) in enumerate(zip(micro.sequences, (starts // self._pool).tolist(), strict=True)):
-                lines = slice(start, min(start + weights.shape[2], self._shape[1]))
-                into, part = self._weights[head][sequence.row, lines], weights[b, n, : lines.stop - start]
-                columns = self._keys_of(sequence).columns
-                first, last = int(columns[0]) // self._pool, int(columns[-1]) // self._pool
-                if keys is not None:
-                    into += part
-                    found = keys[b, n, : len(part)]
-                    self._top_keys[head][sequence.row, lines] += (columns[found] + 1) * (found >= 0)
-                elif last - first < len(columns):
-                    into[:, first : last + 1] += part[:, : last + 1 - first]
-                else:
-                    into[:, columns] += part[:, : len(columns)]
+            weights = weights / call.viewers(to_device(times_chosen[:, 1:], call.device))[:, None, None]
+            starts = starts * 0
+        keys = () if pattern.keys is None else (pattern.keys,)
+        downloads.then(partial(self._lay_out, layer, micro, starts // self._pool), weights, *keys)
+
+    def _lay_out(
+        self, layer: int, micro: MicroBatch, starts: Tensor, weights: Tensor, keys: Tensor | None = None
+    ) -> None:
+        """Adds [b, heads, lines, columns] to the result. The sequences of a packed row share its lines."""
+        for b, (sequence, start) in enumerate(zip(micro.sequences, starts.tolist(), strict=True)):
+            place = slice(None), sequence.row, slice(start, start + weights.shape[2])
+            into = torch.from_numpy(self._weights[layer][place])
+            part, columns = weights[b, :, : into.shape[1]], self._keys_of(sequence).columns
+            first, last = int(columns[0]) // self._pool, int(columns[-1]) // self._pool
+            if keys is not None:
+                into += part
+                found, kept = keys[b, :, : into.shape[1]], torch.from_numpy(self._top_keys[layer][place])
+                kept.clamp_(min=F.pad(columns, (0, 1), value=-1)[found] if last >= len(columns) else found)
+            elif last - first < len(columns):
+                into[..., first : last + 1] += part[..., : last + 1 - first]
+            else:
+                into[..., columns] += part[..., : len(columns)]
 
     def result(self) -> PatternMaps:
-        if self._spec.heads is not None and (absent := [head for head in self._heads if head not in self._weights]):
+        weights_of, keys_of = (
+            {
+                head: torch.from_numpy(x)
+                for layer in kept
+                for head, x in zip(self._heads_of(layer), kept[layer], strict=True)
+            }
+            for kept in (self._weights, self._top_keys)
+        )
+        if self._spec.heads is not None and (absent := [head for head in self._heads if head not in weights_of]):
             raise ValueError(f"unknown head {absent[0]}: layer {absent[0].layer} has no attention")
-        maps: dict[Head, Any] = {head: self._weights[head] for head in self._heads if head in self._weights}
+        maps: dict[Head, Any] = {head: weights_of[head] for head in self._heads if head in weights_of}
         kind = "received" if self._spec.received else "top_keys" if self._spec.top_k else "weights"
         chosen = F.pad(self._queries >= 0, (0, -self._queries.shape[1] % self._pool))
         per_line = chosen.unflatten(1, (-1, self._pool)).sum(2, keepdim=True).clamp(min=1)
@@ -167,7 +205,7 @@ class PatternCollector:
             if kind == "received":
                 maps[head] = weights[:, 0].masked_fill(self._ids < 0, torch.nan)
             elif kind == "top_keys":
-                maps[head] = TopKeys(weights, self._top_keys[head])
+                maps[head] = TopKeys(weights, keys_of[head])
             elif self._pool > 1:
                 weights /= per_line
         query_ids = self._query_ids.take_along_dim(self._queries.clamp(min=0), 1).where(self._queries >= 0, -1)

@@ -90,7 +90,7 @@ class Scorer:
             request = dataclasses.replace(request, patterns=(self.patterns.request(layer, micro, call),))
         measured = call.measure(request)
         if self.patterns and measured.patterns:
-            self.patterns.add(layer, micro, call, measured.patterns[0])
+            self.patterns.add(layer, micro, call, request.patterns[0], measured.patterns[0], downloads)
         if not scored:
             return
 

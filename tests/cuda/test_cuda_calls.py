@@ -16,7 +16,6 @@ from tiny import tiny_model
 EVERY_CALL = CALLS | LOADING
 PLACEMENTS = [on_one_device, split_in_two]
 MARKS = {
-    "patterns top": pytest.mark.xfail(strict=True, reason="a NumPy top_k reaches Triton as it is"),
     "study of a model": pytest.mark.slow,
 }
 

@@ -14,11 +14,6 @@ from tiny import DECODERS, WIDTH, build, random_ids
 
 # These read weights, outside any pass. Each read waits, to check that the weight has not changed since it was found.
 READ_WEIGHTS = ("direct", "copying", "project", "shuffle")
-PATTERNS = pytest.mark.xfail(strict=True, reason="patterns are copied to the host in every layer")
-
-
-def cases(names):
-    return [pytest.param(name, marks=[PATTERNS] * name.startswith("patterns")) for name in names]
 
 
 def llama(layers):
@@ -46,7 +41,7 @@ def waits(call, layers):
     return [[place for place in places if place.startswith("headscope")] for places in (cuda.waits, between)]
 
 
-@pytest.mark.parametrize("call", cases(PASSES))
+@pytest.mark.parametrize("call", PASSES)
 def test_waits_do_not_grow_with_the_layers(call):
     shallow, deep = (waits(call, layers)[0] for layers in (2, 4))
     if call in READ_WEIGHTS:
@@ -54,7 +49,7 @@ def test_waits_do_not_grow_with_the_layers(call):
     assert sorted(deep) == sorted(shallow)
 
 
-@pytest.mark.parametrize("call", cases([*PASSES, "whole sweep", "removal"]))
+@pytest.mark.parametrize("call", [*PASSES, "whole sweep", "removal"])
 def test_nothing_waits_between_layers(call):
     assert waits(call, 4)[1] == []
 

@@ -97,10 +97,10 @@ def test_patterns_match_the_dense_weights(route, data):
     exclude_first, device = options.pop("exclude_first"), device_of(route)
     truth = dense_weights(q, k, dtype=torch.float64, **options)
     lengths = torch.full((batch,), length) if options["lengths"] is None else options["lengths"]
-    chosen = torch.tensor([heads - 1, 0][:heads])
+    chosen = torch.tensor([heads - 1, 0])
     queries = torch.randint(-1, length, (batch, data.draw(st.sampled_from([70, 5]))), generator=torch.manual_seed(0))
     query_pool, key_pool = data.draw(st.sampled_from([(1, 1), (64, 64), (3, 3), (70, 1), (24, 100), (8, 8)]))
-    shift, top = torch.arange(batch) * 7 % key_pool, data.draw(st.sampled_from([5, 1]))
+    shift, top = torch.arange(batch) * 7 % key_pool, data.draw(st.sampled_from([5, 1, 70]))
 
     ranges = key_ranges(length, lengths, causal=options["causal"], window=options["window"], query_lengths=lengths)
     bias, sinks = (None if x is None else x.to(device) for x in (options["bias"], options["sinks"]))

@@ -1,7 +1,5 @@
 """The launcher for the C++ kernel in csrc/attention."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -46,21 +44,22 @@ def attend(
         "threads": torch.get_num_threads(),
     }
     table = measured.table.numpy()
-    with _top_keys(*tops[0], q.shape) if tops else nullcontext({}) as top:
-        C.attention_rows(
-            **shared,
-            **top,
-            **{name: table[part] for name, part in measured.layout.items()},
-            v=buffer(v),
-            out=buffer(out),
-            ablated=buffer(ablated),
-            targets=buffer(request.targets),
-            spans=buffer(request.spans),
-            tokens=buffer(request.tokens),
-            argmax=buffer(measured.argmax),
-            first_query=request.first_query,
-            exclude_first=request.exclude_first,
-        )
+    C.attention_rows(
+        **shared,
+        **(_top_arguments(*tops[0], q.shape) if tops else {}),
+        **{name: table[part] for name, part in measured.layout.items()},
+        v=buffer(v),
+        out=buffer(out),
+        ablated=buffer(ablated),
+        targets=buffer(request.targets),
+        spans=buffer(request.spans),
+        tokens=buffer(request.tokens),
+        argmax=buffer(measured.argmax),
+        first_query=request.first_query,
+        exclude_first=request.exclude_first,
+    )
+    if tops:
+        _fill_in_repeats(*tops[0], q.shape)
     for asked, pattern in pooled:
         C.attention_pattern(
             **shared,
@@ -74,23 +73,25 @@ def attend(
     return out.half() if out is not None and q.dtype is torch.float16 else out, measured
 
 
-@contextmanager
-def _top_keys(asked: PatternRequest, pattern: Pattern, shape: torch.Size) -> Iterator[dict[str, Any]]:
-    """The kernel's arguments. It finds top keys in its main pass, so it needs the place of each head and row."""
+def _top_arguments(asked: PatternRequest, pattern: Pattern, shape: torch.Size) -> dict[str, Any]:
+    """The kernel finds top keys in its main pass, so it needs the place of each head and row in the pattern."""
+    heads, lines = _places(asked.heads[None], shape[1])[0], _places(asked.queries, shape[2])
+    arrays = {"top_heads": heads, "top_lines": lines, "top_weights": pattern.weights, "top_keys": pattern.keys}
+    return {name: buffer(array) for name, array in arrays.items()}
+
+
+def _places(chosen: Tensor, count: int) -> Tensor:
+    """[B, count]: the last place of each number in `chosen` [B, Q], or -1."""
+    own = torch.arange(chosen.shape[1], dtype=torch.int32, device="cpu").expand_as(chosen)
+    return own.new_full((len(chosen), count + 1), -1).scatter_reduce_(1, chosen.long() + 1, own, "amax")[:, 1:]
+
+
+def _fill_in_repeats(asked: PatternRequest, pattern: Pattern, shape: torch.Size) -> None:
+    """A head or row that was asked for twice has been written to its last place only."""
     assert pattern.keys is not None
-    head_places, heads = _places(asked.heads[None], shape[1])
-    line_places, lines = _places(asked.queries, shape[2])
-    arrays = {"heads": head_places[0], "lines": line_places, "weights": pattern.weights, "keys": pattern.keys}
-    yield {f"top_{name}": buffer(array) for name, array in arrays.items()}
-    if (heads != torch.arange(heads.shape[1], device="cpu")).any() or (
-        lines != torch.arange(lines.shape[1], device="cpu")
-    ).any():
-        for found in (pattern.weights, pattern.keys):  # something was asked for twice
-            found.copy_(found[:, heads[0]].take_along_dim(lines[:, None, :, None], 2))
-
-
-def _places(chosen: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Where each of 0 to count - 1 stands in `chosen` [B, Q], or -1; and that place for each entry of `chosen`."""
-    slots, own = chosen.long() + 1, torch.arange(chosen.shape[1], device="cpu").expand_as(chosen)
-    places = own.new_full((len(chosen), count + 1), -1).scatter_reduce_(1, slots, own, "amax")
-    return places[:, 1:].int(), places.gather(1, slots).where(chosen >= 0, own)
+    for chosen, axis in ((asked.heads[None], 1), (asked.queries, 2)):
+        own = torch.arange(chosen.shape[1], device="cpu")
+        written = _places(chosen, shape[axis]).gather(1, chosen.long().clamp(min=0)).long().where(chosen >= 0, own)
+        if (written != own).any():
+            for found in (pattern.weights, pattern.keys):
+                found.copy_(found.movedim(axis, 1).take_along_dim(written[..., None, None], 1).movedim(1, axis))

@@ -39,6 +39,7 @@ class PatternRequest:
     query_pool: int = 1
     key_pool: int = 1
     top: int | None = None
+    into: Tensor | None = None  # for the "cpu" backend: zeros with dense rows, to use as `Pattern.weights`
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,8 @@ def allocate(request: Request, rows: torch.Size, keys: int, device: torch.device
 
 
 def _empty_pattern(asked: PatternRequest, batch: int, keys: int, device: torch.device) -> Pattern:
+    if asked.into is not None:
+        return Pattern(asked.into, None)
     lines = -(-asked.queries.shape[1] // asked.query_pool)
     shape = (batch, len(asked.heads), lines, asked.top or (keys + 2 * asked.key_pool - 2) // asked.key_pool)
     top_keys = torch.full(shape, -1, dtype=torch.int32, device=device) if asked.top else None

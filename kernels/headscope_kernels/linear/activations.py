@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 _TANH_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 = sigmoid(2u)
-_COEFFICIENTS = {
+_COEFFICIENTS: dict[str, list[float]] = {
     "silu": [1],
     "tanh GELU": [_TANH_SLOPE, 0.044715 * _TANH_SLOPE],
     # A minimax fit: its sigmoid is within 8e-8 of the normal distribution function.
