@@ -1,14 +1,17 @@
 """The results of sweeps and attribution."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from headscope.core.head_values import HeadValues
 from headscope.core.heads import Head
-from headscope.core.plottable import Plottable
+from headscope.core.result import Result, frame
+
+if TYPE_CHECKING:
+    import pandas
 
 
 class HeadEffects(HeadValues):
@@ -16,7 +19,7 @@ class HeadEffects(HeadValues):
 
     def __init__(self, effect: Tensor, clean: float, info: dict[str, Any]) -> None:
         super().__init__({"effect": effect.float()}, info)
-        self.clean = clean
+        self.effect, self.clean = self["effect"], clean
 
     def title(self) -> str:
         info = self.info
@@ -27,7 +30,7 @@ class HeadEffects(HeadValues):
 
 
 @dataclass(frozen=True, eq=False)
-class GroupEffects(Plottable):
+class GroupEffects(Result):
     """`effect` is [groups], in the order of `groups`: the metric with that whole group ablated, minus `clean`."""
 
     groups: dict[Any, list[Head]]
@@ -39,6 +42,11 @@ class GroupEffects(Plottable):
         """One group's effect by its name, or all of them as "effect"."""
         return self.effect if key == "effect" else dict(zip(self.groups, self.effect, strict=True))[key]
 
+    def to_frame(self) -> "pandas.DataFrame":
+        """One row per group, with its "effect" and its "heads"."""
+        heads = [" ".join(map(repr, group)) for group in self.groups.values()]
+        return frame({"group": self.groups}, [("effect", self.effect)]).assign(heads=heads)
+
     def to_dict(self) -> dict[str, float]:
         """Each group's effect by its name, ready for JSON."""
         return dict(zip(map(str, self.groups), self.effect.tolist(), strict=True))
@@ -49,7 +57,7 @@ class GroupEffects(Plottable):
 
 
 @dataclass(frozen=True, eq=False)
-class RemovalCurves(Plottable):
+class RemovalCurves(Result):
     """The metric with the first K of `heads` ablated, and with K random heads, for each K of `counts`."""
 
     counts: list[int]
@@ -57,6 +65,11 @@ class RemovalCurves(Plottable):
     top: Tensor  # [counts]
     random: Tensor  # [seeds, counts]
     info: dict[str, Any]
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """One row per count of heads removed; a column "top", and "random_0", "random_1" and so on for the seeds."""
+        random = ((f"random_{index}", curve) for index, curve in enumerate(self.random))
+        return frame({"removed": self.counts}, [("top", self.top), *random])
 
     def __repr__(self) -> str:
         columns = zip(

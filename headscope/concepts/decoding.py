@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from headscope.concepts.neighbours import Decodability, knn_decodability
 from headscope.concepts.states import Layers, Probe, check_layers
 from headscope.core.devices import cpu_by_default
+from headscope.core.result import frame
 from headscope.engine.provenance import provenance
 from headscope.engine.residuals import block_anatomy
 from headscope.models.loading import ModelLike
@@ -24,7 +25,6 @@ class LayerDecodability(Decodability):
     """`overall` and each of `per_label` are [layers], in the order of `layers`."""
 
     layers: list[int]
-    info: dict[str, Any]
 
     @property
     def best_layer(self) -> int:
@@ -33,11 +33,7 @@ class LayerDecodability(Decodability):
 
     def to_frame(self) -> "pandas.DataFrame":
         """One row per layer; a column "overall", and one per label."""
-        import pandas
-
-        values = torch.stack([self.overall, *self.per_label.values()], 1).numpy()
-        columns = pandas.Index(["overall", *self.per_label], tupleize_cols=False)
-        return pandas.DataFrame(values, pandas.Index(self.layers, name="layer"), columns)
+        return frame({"layer": self.layers}, [("overall", self.overall), *self.per_label.items()])
 
     def title(self) -> str:
         best = f"{self.overall.max():.3f} at layer {self.best_layer}"
@@ -78,4 +74,4 @@ def layer_decodability(
     chosen, probe = check_layers(layers, anatomy.layers), Probe(anatomy, batch, at, tokenizer)
     found = decoder_for(probe, labels, neighbours)(probe.states(chosen, progress))
     info = provenance(probe.runner) | {"states": probe.count, "neighbours": neighbours}
-    return LayerDecodability(found.overall, found.per_label, found.chance, chosen, info)
+    return LayerDecodability(found.overall, found.per_label, found.chance, info, chosen)

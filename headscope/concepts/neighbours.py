@@ -4,25 +4,34 @@ import numbers
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from headscope.core.arguments import integers
 from headscope.core.devices import cpu_by_default
-from headscope.core.plottable import Plottable
+from headscope.core.result import Result, frame, leading_axes
+from headscope.version import __version__
+
+if TYPE_CHECKING:
+    import pandas
 
 _DISTANCES_AT_ONCE = 2**22
 
 
-@dataclass(frozen=True)
-class Decodability(Plottable):
+@dataclass(frozen=True, eq=False)
+class Decodability(Result):
     """Shares of points that are classified rightly, shaped like the states' leading axes: [layers], or [] for none."""
 
     overall: Tensor
     per_label: dict[Any, Tensor]  # in the order in which the labels first appear
     chance: float  # the share of the commonest label
+    info: dict[str, Any]
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """One row for each place on the leading axes; a column "overall", and one per label."""
+        return frame(leading_axes(self.overall.shape), [("overall", self.overall), *self.per_label.items()])
 
 
 @cpu_by_default
@@ -50,7 +59,8 @@ def knn_decodability(
         winners = votes == votes.amax(1, keepdim=True)
         row.copy_(winners.gather(1, classes[:, None])[:, 0] / winners.sum(1))
     per_label = {name: credit[..., classes == number].mean(-1) for name, number in number_of.items()}
-    return Decodability(credit.mean(-1), per_label, max(counts.values()) / len(names))
+    info = {"states": len(names), "neighbours": int(neighbours), "versions": {"headscope": __version__}}
+    return Decodability(credit.mean(-1), per_label, max(counts.values()) / len(names), info)
 
 
 def _nearest(cloud: Tensor, groups: Tensor, count: int) -> Tensor:

@@ -32,7 +32,7 @@ class DecodabilityEffects(HeadValues):
 
     def __init__(self, effect: Tensor, per_label: dict[Any, Tensor], clean: float, info: dict[str, Any]) -> None:
         super().__init__({"effect": effect}, info)
-        self.per_label, self.clean = per_label, clean
+        self.effect, self.per_label, self.clean = effect, per_label, clean
 
     def title(self) -> str:
         info = self.info

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from headscope.core.heads import Head, check_heads, rank_heads
-from headscope.core.plottable import Plottable
-from headscope.core.text import printable
-from headscope.scores.definitions import unknown_score
+from headscope.core.result import Result, frame
+from headscope.core.text import printable, unknown_score
 
 if TYPE_CHECKING:
     import pandas
@@ -22,10 +21,11 @@ class UnknownScore(KeyError, ValueError):
         return self.args[0]
 
 
-class HeadValues(Mapping[str, Tensor], Plottable):
+class HeadValues(Mapping[str, Tensor], Result):
     """name -> float32 [layers, heads], NaN where a head was not measured. `info` says what produced the numbers."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__
+    info: dict[str, Any]
 
     def __init__(self, maps: Mapping[str, Tensor], info: dict[str, Any]) -> None:
         self._maps, self.info = dict(maps), info
@@ -56,11 +56,11 @@ class HeadValues(Mapping[str, Tensor], Plottable):
 
     def to_frame(self) -> "pandas.DataFrame":
         """One row per head, indexed by (layer, head), and one column per name."""
-        import pandas
+        layers, heads = next((values.shape for values in self.values()), (0, 0))
+        return frame({"layer": range(layers), "head": range(heads)}, self.items())
 
-        shape = next((values.shape for values in self.values()), (0, 0))
-        index = pandas.MultiIndex.from_product(list(map(range, shape)), names=Head._fields)
-        return pandas.DataFrame({name: values.flatten().numpy() for name, values in self.items()}, index)
+    def _derived(self) -> dict[str, Tensor]:
+        return {f"scores/{name}": values for name, values in self.items()}
 
     def to_dict(self) -> dict[str, list[list[float | None]]]:
         """Plain lists, with None for NaN, ready for JSON."""

@@ -1,8 +1,10 @@
 """Names as they are shown and saved."""
 
+import difflib
 import os
 import re
 import unicodedata
+from collections.abc import Iterable
 
 _JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of some scripts and emoji
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -20,6 +22,12 @@ def printable(value: object) -> str:
     return "".join(
         escaped(c) if unicodedata.category(c) in ("Cc", "Cf", "Cs") and c not in "\n\t" + _JOINERS else c for c in text
     )
+
+
+def unknown_score(name: object, known: Iterable[str]) -> str:
+    known = list(known)
+    close = difflib.get_close_matches(str(name), known, 1)
+    return f"unknown score {name!r}; {f'did you mean {close[0]!r}? ' if close else ''}choose from {', '.join(known)}"
 
 
 def model_name(source: str | os.PathLike[str]) -> str:

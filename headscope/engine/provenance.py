@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from headscope.engine.fingerprint import fingerprint
 from headscope.engine.forward import Runner
 from headscope.engine.patching import EDITS
 from headscope.version import __version__
@@ -18,6 +19,7 @@ def provenance(runner: Runner) -> dict[str, Any]:
     return {
         "model": anatomy.name,
         "revision": getattr(anatomy.model, "headscope_revision", None),
+        "weights": fingerprint(anatomy.model, anatomy.heads),
         "stack": anatomy.stack,
         "dtype": str(torch.get_autocast_dtype(kind) if autocast else anatomy.dtype).removeprefix("torch."),
         "edits": "; ".join(EDITS.get(anatomy.model, ())) or None,

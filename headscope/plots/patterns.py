@@ -25,7 +25,7 @@ from headscope.plots.style import (
     panel_grid,
     set_labels,
 )
-from headscope.scores.patterns import PatternMaps, TopKeys
+from headscope.scores.pattern_maps import PatternMaps, TopKeys
 
 MAX_LABELS = 64  # along one axis; longer ones show positions
 _LONGEST_LABEL = 16

@@ -1,12 +1,16 @@
 """Checking the fused pass against a model's own eager attention."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from headscope.batches.probes import repeated_tokens
 from headscope.core.devices import cpu_by_default
+from headscope.core.head_values import HeadValues
 from headscope.models.loading import ModelLike, as_model
+from headscope.models.survey import anatomy_of
 from headscope.scores.patterns import Patterns
 from headscope.scores.scoring import score_heads
 
@@ -14,20 +18,27 @@ from headscope.scores.scoring import score_heads
 _TOLERANCE = {"float32": 0.005, "float16": 0.1, "bfloat16": 0.25}
 
 
-@dataclass(frozen=True)
-class Check:
-    model: str
-    backend: str
-    eager_because: str | None  # why the model has no fused pass to check
-    distance: float  # the mean total variation distance between the two passes' rows, in the worst head
-    largest_weight_error: float
-    tolerance: float
+class Check(HeadValues):
+    """How far each head's fused pattern is from the model's own, as [layers, heads].
+
+    `["distance"]` is the mean total variation distance between their rows, and `["weight_error"]` the largest
+    difference in one weight.
+    """
+
+    def __init__(self, maps: Mapping[str, Tensor], tolerance: float, info: dict[str, Any]) -> None:
+        super().__init__(maps, info)
+        self.tolerance = tolerance
+        self.model: str = info["model"]
+        self.backend: str = info["backend"]
+        self.eager_because: str | None = info["eager_because"]  # why the model has no fused pass to check
+        self.distance: float = maps["distance"].nan_to_num().max().item()  # in the worst head
+        self.largest_weight_error: float = maps["weight_error"].nan_to_num().max().item()
 
     @property
     def passed(self) -> bool:
         return self.distance <= self.tolerance
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         if self.eager_because:
             return f"{self.model} is measured by its own eager attention, at distance 0, since {self.eager_because}"
         verdict = "agrees" if self.passed else "DISAGREES"
@@ -52,8 +63,10 @@ def check(model: ModelLike, *, stack: str | None = None, backend: str | None = N
     )
     if eager.backend != "eager":
         raise ValueError(f"{eager.info['model']} has no eager attention to compare with")
-    errors = torch.stack([(fused.patterns[head] - weights).abs() for head, weights in eager.patterns.items()])
-    distance = errors.sum((1, 2, 3)).max().item() / 2 / sum(map(len, batch))
-    info = fused.info
-    tolerance = _TOLERANCE.get(info["dtype"], _TOLERANCE["float32"])
-    return Check(info["model"], fused.backend, info["eager_because"], distance, errors.max().item(), tolerance)
+    anatomy = anatomy_of(model, stack)
+    distance, weight_error = torch.full((2, anatomy.layers, anatomy.heads), torch.nan, dtype=torch.float32)
+    for head, weights in eager.patterns.items():
+        errors = (fused.patterns[head] - weights).abs().nan_to_num(nan=1.0)
+        distance[head], weight_error[head] = errors.sum() / 2 / sum(map(len, batch)), errors.max()
+    tolerance = _TOLERANCE.get(fused.info["dtype"], _TOLERANCE["float32"])
+    return Check({"distance": distance, "weight_error": weight_error}, tolerance, fused.info)

@@ -1,9 +1,10 @@
 """The named scores, each defined once in terms of what the kernels measure. A new score is one more row here."""
 
-import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from headscope.core.text import unknown_score
 
 
 class Key(NamedTuple):
@@ -43,12 +44,6 @@ DEFINITIONS = {
     "max_weight": Definition("the largest weight", "max_weight"),
 }
 SCORES = tuple(DEFINITIONS)
-
-
-def unknown_score(name: object, known: Iterable[str]) -> str:
-    known = list(known)
-    close = difflib.get_close_matches(str(name), known, 1)
-    return f"unknown score {name!r}; {f'did you mean {close[0]!r}? ' if close else ''}choose from {', '.join(known)}"
 
 
 def choose_scores(

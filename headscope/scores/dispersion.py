@@ -14,9 +14,9 @@ from headscope.concepts.states import Layers, check_layers
 from headscope.core.arguments import whole_number
 from headscope.core.devices import cpu_by_default
 from headscope.core.head_values import HeadValues, UnknownScore
-from headscope.core.heads import Head
-from headscope.core.plottable import Plottable
 from headscope.core.progress import progress_bar
+from headscope.core.result import Result, frame
+from headscope.core.text import unknown_score
 from headscope.core.transfers import Downloads, to_device
 from headscope.engine.calls import Call
 from headscope.engine.forward import Runner
@@ -24,7 +24,6 @@ from headscope.engine.provenance import provenance
 from headscope.models.loading import ModelLike
 from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
-from headscope.scores.definitions import unknown_score
 from headscope.scores.plan import ScorePlan
 
 if TYPE_CHECKING:
@@ -34,7 +33,7 @@ MEASURES = ("entropy", "max_weight", "effective_keys")
 
 
 @dataclass(frozen=True, eq=False)
-class Dispersion(Plottable):
+class Dispersion(Result):
     """Each of `MEASURES`, as in `curves["entropy"]`, is [layers, heads, points]: a mean over the sequences.
 
     The effective number of keys of a row is exp(entropy): a row that is uniform over n keys has n.
@@ -66,11 +65,9 @@ class Dispersion(Plottable):
 
     def to_frame(self) -> "pandas.DataFrame":
         """One row per (layer, head, position), and one column per measure."""
-        import pandas
-
-        axes = [*map(range, self["entropy"].shape[:2]), self.positions.tolist()]
-        index = pandas.MultiIndex.from_product(axes, names=[*Head._fields, "position"])
-        return pandas.DataFrame({name: values.flatten().numpy() for name, values in self.curves.items()}, index)
+        layers, heads, _ = self["entropy"].shape
+        axes = {"layer": range(layers), "head": range(heads), "position": self.positions.tolist()}
+        return frame(axes, self.curves.items())
 
     def __repr__(self) -> str:
         title = (

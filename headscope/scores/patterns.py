@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +13,11 @@ from torch import Tensor
 from headscope.batches.positions import indexed_columns
 from headscope.batches.sequences import Batch, MicroBatch
 from headscope.core.arguments import check_fits, whole_number
-from headscope.core.heads import Head, HeadLike, as_head, check_heads
-from headscope.core.plottable import Plottable
+from headscope.core.heads import Head, HeadLike, check_heads
 from headscope.core.transfers import Downloads, to_device
 from headscope.engine.calls import Call
 from headscope.models.structure import Anatomy
+from headscope.scores.pattern_maps import PatternMaps, TopKeys
 from headscope_kernels.attention import Pattern, PatternRequest
 
 MAX_TOP_KEYS = 128
@@ -32,36 +32,6 @@ class Patterns:
     pool: int | None = None  # mass on each block of keys, averaged over each block of queries
     top_k: int | None = None  # TopKeys of [B, Q, top_k]
     received: bool = False  # [B, T]: each key's mean weight from the queries that can see it
-
-
-class TopKeys(NamedTuple):
-    weights: Tensor  # largest first
-    keys: Tensor  # columns of the batch; -1 where the weight is 0
-
-
-class PatternMaps(dict[Head, Any], Plottable):
-    """Head -> its pattern. `kind` is "weights" (of `pool` x `pool` blocks), "top_keys" or "received".
-
-    `ids` [B, T] are the keys' tokens, and `queries` [B, Q] the column of each query; both hold -1 for padding.
-    `query_ids` [B, Q] are the queries' tokens.
-    """
-
-    tokenizer: Any = None  # labels the tokens in plots; it is not saved
-
-    def __init__(self, maps: dict[Head, Any], kind: str, pool: int, ids: Tensor, queries: Tensor, query_ids: Tensor):
-        super().__init__(maps)
-        self.kind, self.pool, self.ids, self.queries, self.query_ids = kind, pool, ids, queries, query_ids
-
-    def __missing__(self, key: Any) -> Any:
-        if (head := as_head(key)) not in self:
-            raise KeyError(f"no pattern was kept for head {head}; ask for it with patterns=")
-        return self[head]
-
-    def __repr__(self) -> str:
-        first = next(iter(self.values()), self.ids[:0])
-        shape = list((first.weights if isinstance(first, TopKeys) else first).shape)
-        heads = ", ".join(map(repr, list(self)[:8])) + ", ..." * (len(self) > 8)
-        return f"PatternMaps({self.kind} {shape} for {len(self)} heads: {heads})"
 
 
 class PatternCollector:

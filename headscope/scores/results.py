@@ -1,6 +1,5 @@
 """HeadScores: the result of `score_heads`."""
 
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,11 +8,13 @@ from torch import Tensor
 from headscope.core.head_values import HeadValues
 from headscope.core.heads import HeadLike, check_heads
 from headscope.scores.definitions import DEFINITIONS
-from headscope.scores.patterns import PatternMaps
+from headscope.scores.pattern_maps import PatternMaps
 from headscope.scores.tally import Places, Tally
 
 # Results that differ in one of these describe different things.
 _SETTINGS = ("model", "revision", "dtype", "stack", "layers", "rows", "exclude_first", "ablation", "edits")
+# So do results that differ in one of these, which not every result has: files of format 1 have no fingerprint.
+_IDENTITIES = ("weights", "folder")
 _SIZES = ("batch_rows", "sequences", "tokens")
 
 
@@ -34,6 +35,8 @@ class HeadScores(HeadValues):
         info: the model, dtype, settings, sizes and versions that produced the numbers.
     """
 
+    _holds = (Tally, Places, PatternMaps)
+
     def __init__(
         self,
         names: Sequence[str],
@@ -48,7 +51,7 @@ class HeadScores(HeadValues):
         self.stderr: dict[str, Tensor] = dict(zip(names, tally.standard_errors(), strict=True))
         self.per_token: dict[str, Tensor] = per_token or {}
         self.patterns: Any = {} if patterns is None else patterns
-        self._tally, self._places = tally, places
+        self._names, self._tally, self._places = list(names), tally, places
 
     @property
     def backend(self) -> str:
@@ -85,7 +88,7 @@ class HeadScores(HeadValues):
     def merge(self, other: "HeadScores") -> "HeadScores":
         """The scores of both batches together, as if `other`'s rows had followed these. Also written `a + b`.
 
-        Per-token values and patterns stay with the parts.
+        Per-token values and patterns stay with the parts. Results of other weights or settings are refused.
         """
         if not isinstance(other, HeadScores):
             raise TypeError(f"HeadScores merge only with HeadScores, not {type(other).__name__}")
@@ -95,19 +98,20 @@ class HeadScores(HeadValues):
                 raise ValueError(
                     f"cannot merge results that differ in {setting}: {mine.get(setting)} and {theirs.get(setting)}"
                 )
-        info = self.info | {size: self.info[size] + other.info[size] for size in _SIZES}
+        identities = {name: {mine.get(name), theirs.get(name)} - {None} for name in _IDENTITIES}
+        if any(len(found) > 1 for found in identities.values()):
+            raise ValueError(
+                f"cannot merge results that differ in weights: both name {self.info['model']}, but they come from "
+                "different checkpoints, training steps or edits of it. Keep them apart, as ScoreHistory does"
+            )
+        info = self.info | {name: value for name, found in identities.items() for value in found}
+        info |= {size: self.info[size] + other.info[size] for size in _SIZES}
         info["backend"] = "+".join(sorted({*self.backend.split("+"), *other.backend.split("+")}))
         info["default_probe"] = self.info["default_probe"] and other.info["default_probe"]
         places = self._places and other._places and self._places.merged(other._places, self.info["batch_rows"])
         return HeadScores(list(self), self._tally + other._tally, info, places=places)
 
     __add__ = merge
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes all of it as one safetensors file, atomically. `headscope.load` reads it."""
-        from headscope.scores.storage import save
-
-        save(self, path)
 
     def title(self) -> str:
         info = self.info

@@ -23,7 +23,8 @@ from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
 from headscope.scores.definitions import choose_scores
 from headscope.scores.distributed import score_shared
-from headscope.scores.patterns import PatternCollector, PatternMaps, Patterns
+from headscope.scores.pattern_maps import PatternMaps
+from headscope.scores.patterns import PatternCollector, Patterns
 from headscope.scores.results import HeadScores
 from headscope.scores.scorer import Scorer
 from headscope.scores.tally import Places, Tally
@@ -132,13 +133,14 @@ def score_heads(
 
     settings = {"layers": scorer.layers, "rows": rows, "exclude_first": bool(exclude_first)}
     settings |= {"ablation": edits and edits.description, "default_probe": batch is None}
+    info = provenance(runner) | settings | sizes
     maps = scorer.patterns.result() if scorer.patterns else None
     if maps is not None:
-        maps.tokenizer = vocabulary.found_tokenizer
+        maps.info, maps.tokenizer = info, vocabulary.found_tokenizer
     return HeadScores(
         names,
         scorer.tally,
-        provenance(runner) | settings | sizes,
+        info,
         per_token=None if scorer.per_token is None else dict(zip(names, scorer.per_token, strict=True)),
         patterns=maps,
         places=scorer.places,

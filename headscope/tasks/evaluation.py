@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,12 +11,13 @@ from torch import Tensor
 from headscope.concepts.states import Layers, check_layers
 from headscope.core.arguments import check_fits, whole_number
 from headscope.core.devices import cpu_by_default
-from headscope.core.plottable import Plottable
 from headscope.core.progress import progress_bar
+from headscope.core.result import Result, frame
 from headscope.core.transfers import Downloads, select, to_device
 from headscope.engine.branches import Line, group_trees, grow_trees, run_trees
 from headscope.engine.decoding import continue_greedily
 from headscope.engine.forward import MODEL_LOCK, Runner
+from headscope.engine.provenance import provenance
 from headscope.engine.replay import Replay
 from headscope.engine.residuals import editing_stream
 from headscope.models.loading import ModelLike
@@ -26,16 +27,22 @@ from headscope.models.tokens import Vocabulary
 from headscope.tasks.arithmetic import final_number, solution_ended
 from headscope.tasks.task import Task
 
+if TYPE_CHECKING:
+    import pandas
+
 _CACHED_TOKENS = 2**14  # in the KV cache of the prompts that are continued together
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Evaluation(Plottable):
+class Evaluation(Result):
     """Tensors run over the task's examples."""
+
+    _holds = (Task,)
 
     task: Task
     correct: Tensor  # 1 or 0; a fraction for a tie between options, and for a task that is judged by tokens
     probabilities: Tensor  # of the whole answer; by tokens, their mean; NaN for a task that is judged by numbers
+    info: dict[str, Any]
     states: Tensor | None = None  # [layers, examples, width], at each prompt's last token
     solutions: list[str] | None = None  # what the model wrote, for a task that is judged by numbers
 
@@ -46,6 +53,12 @@ class Evaluation(Plottable):
     @property
     def probability(self) -> float:
         return self.probabilities.double().mean().item()
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """One row per example: "correct", "probability" and, if the model wrote one, its "solution"."""
+        columns = {"correct": self.correct, "probability": self.probabilities}
+        table = frame({"example": range(len(self.task))}, columns.items())
+        return table.assign(solution=self.solutions) if self.solutions else table
 
     def __repr__(self) -> str:
         chance = "" if self.task.chance is None else f" (chance {self.task.chance:.3f})"
@@ -82,9 +95,15 @@ def evaluate(
         return _judge(replay, task, layers, progress)
     if layers or anatomy.config is None:
         raise ValueError(f"{task.name} is solved by generating, which needs a transformers model and keeps no states")
+    if task.tokenizer is None:
+        raise ValueError(f"{task.name} was saved without its tokenizer; use dataclasses.replace(task, tokenizer=...)")
     longest = max(len(example.answer) for example in task.examples)
     limit = longest * 3 // 2 if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens)
-    return _solve(anatomy, task, limit, progress)
+    return _solve(replay.runner, task, limit, progress)
+
+
+def _info(runner: Runner, task: Task) -> dict[str, Any]:
+    return provenance(runner) | {"task": task.name, "judging": task.judging, "examples": len(task)}
 
 
 def _check_fit(anatomy: Anatomy, task: Task) -> None:
@@ -127,7 +146,7 @@ def _judge(replay: Replay, task: Task, layers: list[int], progress: bool) -> Eva
     else:
         correct, probabilities = by_option(best, "mean"), by_option(log_probabilities.exp(), "mean")
     kept = torch.stack([states[lines[answer]] for answer in answers], 1) if layers else None
-    return Evaluation(task, correct.float(), probabilities.float(), kept)
+    return Evaluation(task, correct.float(), probabilities.float(), _info(replay.runner, task), kept)
 
 
 def _run(
@@ -183,7 +202,9 @@ def _unembed(replay: Replay, finals: Tensor, sources: Tensor, targets: Tensor) -
     return log_probabilities, best
 
 
-def _solve(anatomy: Anatomy, task: Task, limit: int, progress: bool) -> Evaluation:
+def _solve(runner: Runner, task: Task, limit: int, progress: bool) -> Evaluation:
+    anatomy = runner.anatomy
+
     def text(ids: Any) -> str:
         return task.tokenizer.decode(ids, skip_special_tokens=True)
 
@@ -204,4 +225,4 @@ def _solve(anatomy: Anatomy, task: Task, limit: int, progress: bool) -> Evaluati
         (final_number(mine), final_number(text(e.answer))) for mine, e in zip(solutions, task.examples, strict=True)
     ]
     correct = torch.tensor([found is not None and found == right for found, right in pairs]).float()
-    return Evaluation(task, correct, correct * torch.nan, solutions=solutions)
+    return Evaluation(task, correct, correct * torch.nan, _info(runner, task), solutions=solutions)

@@ -48,6 +48,16 @@ class Task:
             raise ValueError(f"the task {self.name} has no examples")
         object.__setattr__(self, "examples", examples)
 
+    def _contents(self) -> dict[str, Any]:
+        """What the file of an evaluation holds of its task: all but the tokenizer."""
+        return {"name": self.name, "examples": list(self.examples), "judging": self.judging}
+
+    @classmethod
+    def _from_contents(cls, name: str, examples: list[Example], judging: Judging) -> "Task":
+        task = cls(name, examples, judging, tokenizer=...)  # a task judged by numbers cannot be made with None
+        object.__setattr__(task, "tokenizer", None)
+        return task
+
     def __len__(self) -> int:
         return len(self.examples)
 

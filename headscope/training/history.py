@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from headscope.core.arguments import whole_number
 from headscope.core.heads import Head
-from headscope.core.plottable import Plottable
+from headscope.core.result import Result
+from headscope.core.storage import read_result
 from headscope.scores.results import HeadScores
 from headscope.scores.scoring import score_heads
-from headscope.scores.storage import load
 
 if TYPE_CHECKING:
     import pandas
@@ -25,11 +25,13 @@ if TYPE_CHECKING:
 _FILE = re.compile(r"step-(\d+)\.safetensors")
 
 
-class ScoreHistory(Plottable):
+class ScoreHistory(Result):
     """`history["induction"]` is [steps, layers, heads], in the order of `steps`; `at(step)` is one `HeadScores`.
 
     With a folder, each step is saved there as it is added, and the steps that the folder holds already are read.
     """
+
+    _holds = (HeadScores,)
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self.folder = None if folder is None else Path(folder).expanduser()
@@ -38,7 +40,22 @@ class ScoreHistory(Plottable):
             if not self.folder.is_dir():
                 raise ValueError(f"{self.folder} is a file; a history needs a folder")
             matches = ((_FILE.fullmatch(path.name), path) for path in self.folder.iterdir())
-            self._scores = {int(match[1]): load(path) for match, path in matches if match}
+            self._scores = {int(match[1]): read_result(path, [HeadScores]) for match, path in matches if match}
+
+    def _contents(self) -> dict[str, Any]:
+        return {"steps": self._scores}
+
+    @classmethod
+    def _from_contents(cls, steps: dict[int, HeadScores]) -> "ScoreHistory":
+        history = cls()
+        for step, scores in steps.items():
+            history.add(step, scores)
+        return history
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """That of the last step, and the "steps"."""
+        return (self.at(self.steps[-1]).info if self._scores else {}) | {"steps": self.steps}
 
     @property
     def steps(self) -> list[int]:

@@ -1,22 +1,26 @@
 """Matrices that are kept as a product of two thin ones."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 
 from headscope.core.arguments import check_fits
 from headscope.core.devices import cpu_by_default
+from headscope.core.files import PathLike
 from headscope.core.heads import check_heads
-from headscope.core.plottable import Plottable
+from headscope.core.result import Result
 from headscope.weights.checks import check_alike, check_floats
-from headscope.weights.linalg import SVD, as_batch, empty_svd, fill_svd
+from headscope.weights.linalg import SVD, as_batch, empty_svd, fill_svd, spectrum_frame
 from headscope_kernels.linalg import load_backend, without_autocast
 from headscope_kernels.linalg.memory import allocate
 
+if TYPE_CHECKING:
+    import pandas
 
-class Factored(Plottable):
+
+class Factored(Result):
     """left [..., m, k] @ right [..., k, n]. Only `dense` forms the product. Indexing picks from the batch."""
 
     def __init__(self, left: Tensor, right: Tensor) -> None:
@@ -40,6 +44,14 @@ class Factored(Plottable):
     @property
     def T(self) -> "Factored":
         return Factored(self.right.mT, self.left.mT)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        return {"shape": list(self.shape)}
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """One row per matrix and direction, with its "singular_value"."""
+        return spectrum_frame(self.svdvals())
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -112,6 +124,9 @@ class LayeredFactored(Factored):
     @property
     def T(self) -> Factored:
         return LayeredFactored(lambda layer: self._layer(layer).T, self._shape)
+
+    def save(self, path: PathLike) -> None:
+        Factored(self.left, self.right).save(path)
 
     @cpu_by_default
     def __getitem__(self, index: Any) -> Factored:

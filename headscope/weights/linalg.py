@@ -5,29 +5,42 @@ Results have the input's device and dtype (float32 for half precision) and carry
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from headscope.core.arguments import check_fits
+from headscope.core.result import Result, frame, leading_axes
 from headscope.weights.checks import check_alike, check_count, check_floats
 from headscope_kernels.linalg import load_backend
 from headscope_kernels.linalg.memory import allocate
 
+if TYPE_CHECKING:
+    import pandas
 
-class SVD(NamedTuple):
-    """M = U diag(S) Vh, with S falling. In each column of U, the first entry of largest magnitude is positive."""
 
+class _Factors(NamedTuple):
     U: Tensor  # [..., m, rank]
     S: Tensor  # [..., rank]
     Vh: Tensor  # [..., rank, n]
 
-    def plot(self, *args: Any, **options: Any) -> Any:
-        """The singular values, as by `headscope.plots.plot_spectra`."""
-        from headscope.plots import plot_spectra
 
-        return plot_spectra(self, *args, **options)
+class SVD(_Factors, Result):
+    """M = U diag(S) Vh, with S falling. In each column of U, the first entry of largest magnitude is positive."""
+
+    @property
+    def info(self) -> dict[str, Any]:
+        return {"shape": [*self.U.shape[:-1], self.Vh.shape[-1]], "rank": self.S.shape[-1]}
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """One row per matrix and direction, with its "singular_value"."""
+        return spectrum_frame(self.S)
+
+
+def spectrum_frame(values: Tensor) -> "pandas.DataFrame":
+    axes = leading_axes(values.shape[:-1]) | {"direction": range(values.shape[-1])}
+    return frame(axes, [("singular_value", values)])
 
 
 def batched_svd(matrices: Tensor, rank: int | None = None, *, backend: str | None = None) -> SVD:

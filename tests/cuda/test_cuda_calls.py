@@ -21,7 +21,7 @@ MARKS = {
 
 # Names that take no tensor and no device. The results among them are compared when the calls that make them are.
 NO_DEVICE = {
-    "__version__", "SCORES", "Head", "read_texts", "studies", "Reading", "Report",
+    "__version__", "SCORES", "Head", "read_texts", "studies", "Reading", "Report", "Result", "Check",
     "Decodability", "DecodabilityEffects", "Dispersion", "GroupEffects", "HeadEffects", "HeadScores", "HeadValues",
     "LayerDecodability", "PatternMaps", "RemovalCurves", "RetrievalScores", "TopKeys",
 }  # fmt: skip

@@ -87,6 +87,41 @@ def test_a_file_holds_everything(model, tmp_path, form):
     assert [path.name for path in tmp_path.iterdir()] == ["s.safetensors"]
 
 
+@pytest.mark.parametrize("form", ["weights", "pooled", "received", "top-keys"])
+def test_every_part_of_a_file_of_format_version_1_opens_and_saves_again(form, tmp_path):
+    """Written by release 0.1.0, from the model folder /tmp/private/model."""
+    path = Path(__file__).parent / "data" / f"{form}-format-1.safetensors"
+    tensors, old = safetensors.torch.load_file(path), headscope.load(path)
+    old.save(tmp_path / "again")
+    assert b"private" not in (tmp_path / "again").read_bytes()
+    for scores in (old, headscope.load(tmp_path / "again")):
+        patterns = scores.patterns
+        found = {f"scores/{name}": values for name, values in scores.items()}
+        found |= {f"per_token/{name}": values for name, values in scores.per_token.items()}
+        found |= {f"layout/{name}": getattr(patterns, name) for name in ("ids", "queries", "query_ids")}
+        for head, kept in patterns.items():
+            top = form == "top-keys"
+            found |= (
+                {f"patterns/{head}": kept.weights, f"top_keys/{head}": kept.keys} if top else {f"patterns/{head}": kept}
+            )
+        expected = {name: x for name, x in tensors.items() if not name.startswith(("tally", "places"))}
+        torch.testing.assert_close(found, expected, atol=0, rtol=0, equal_nan=True)
+        assert [place.value for place in scores.examples("a/b", "0.1")] == tensors["places/values"][1, 0, 1].tolist()
+        assert (patterns.pool, patterns.info["model"]) == (2 if form == "pooled" else 1, "model")
+
+
+def test_files_of_format_version_1_merge_as_they_did(tmp_path):
+    data = Path(__file__).parent / "data"
+    first, second = (headscope.load(data / f"{form}-format-1.safetensors") for form in ("weights", "pooled"))
+    assert (first + second).counts["entropy"] == 2 * first.counts["entropy"]
+    moved = (data / "pooled-format-1.safetensors").read_bytes().replace(b"/tmp/private", b"/tmp/another")
+    (tmp_path / "moved").write_bytes(moved)
+    with pytest.raises(ValueError, match="differ in weights"):
+        first + headscope.load(tmp_path / "moved")
+    second.info["weights"] = "0123abcd"  # as a result of today has
+    assert (first + second).info["weights"] == "0123abcd"
+
+
 def test_a_file_of_format_version_1_opens():
     """Written by release 0.1.0, from a model whose attention is uniform, on the ids 5 6 5 6 and 5 6."""
     scores = headscope.load(Path(__file__).parent / "data" / "scores-format-1.safetensors")
@@ -120,7 +155,7 @@ def test_other_files_are_refused(scores, tmp_path):
         (b"", "cut short"),
         (b"layer,head\n" * 9, "not a safetensors file"),
         (safetensors.torch.save({"weight": torch.ones(1)}), "not one of headscope's"),
-        (safetensors.torch.save({"x": torch.ones(1)}, ours | {"format_version": "2"}), "format version 2"),
+        (safetensors.torch.save({"x": torch.ones(1)}, ours | {"format_version": "3"}), "format version 3"),
         (safetensors.torch.save({"x": torch.ones(1)}, ours | {"header": json.dumps({})}), "damaged"),
     ]:
         path.write_bytes(content)

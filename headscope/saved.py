@@ -1,0 +1,46 @@
+"""`load`, and the results that it reads."""
+
+from typing import Any
+
+from headscope.ablation.effects import GroupEffects, HeadEffects, RemovalCurves
+from headscope.concepts.decoding import LayerDecodability
+from headscope.concepts.neighbours import Decodability
+from headscope.concepts.sweep import DecodabilityEffects
+from headscope.core.files import PathLike
+from headscope.core.head_values import HeadValues
+from headscope.core.storage import read_result
+from headscope.scores.checking import Check
+from headscope.scores.dispersion import Dispersion
+from headscope.scores.pattern_maps import PatternMaps
+from headscope.scores.results import HeadScores
+from headscope.scores.retrieval import RetrievalScores
+from headscope.tasks.evaluation import Evaluation
+from headscope.training.history import ScoreHistory
+from headscope.weights import SVD, Factored
+
+RESULTS = (
+    Check,
+    Decodability,
+    DecodabilityEffects,
+    Dispersion,
+    Evaluation,
+    Factored,
+    GroupEffects,
+    HeadEffects,
+    HeadScores,
+    HeadValues,
+    LayerDecodability,
+    PatternMaps,
+    RemovalCurves,
+    RetrievalScores,
+    ScoreHistory,
+    SVD,
+)
+
+
+def load(path: PathLike) -> Any:
+    """Reads the file that any result's `save` wrote, and returns that result with its tensors on the CPU.
+
+    A file holds only numbers and text, so loading one runs none of its author's code.
+    """
+    return read_result(path, RESULTS)
