@@ -24,7 +24,8 @@ def settings():
     )
 
 
-def test_loading_is_quiet_and_other_threads_see_no_change(tmp_path, monkeypatch, capfd):
+def test_loading_is_quiet_and_other_threads_see_no_change(tmp_path, monkeypatch, capfd, caplog):
+    caplog.set_level(logging.WARNING, "transformers")
     tiny_model("gpt2").save_pretrained(tmp_path)
     load, seen, log, bar = transformers.GPT2LMHeadModel.from_pretrained, [], io.StringIO(), io.StringIO()
     logger = transformers.logging.get_logger("transformers.modeling_utils")
