@@ -73,11 +73,27 @@ def _read_index(path: str) -> dict[str, str]:
     return files
 
 
-def model_tensors(model: nn.Module) -> Tensors:
-    """The tensors that the model holds now, uncopied, with active LoRA adapters added in."""
-    held = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    tensors = {plain_name(name): _watched(name, tensor) for name, tensor in held}
+def module_in_use(module: Any) -> nn.Module:
+    """The copy of a module that PEFT's LN tuning runs in its place; or else the module itself."""
+    if "ln_tuning_layers" not in module._modules:
+        return module
+    active = () if module.merged or module.disable_adapters else module.active_adapters
+    copies = (module.ln_tuning_layers[name] for name in active if name in module.ln_tuning_layers)
+    return next(copies, module.base_layer)
+
+
+def model_tensors(model: nn.Module, watch: bool) -> Tensors:
+    """The tensors that the model holds now, uncopied, with active LoRA adapters added in and tuned norms in place."""
+
+    def held_by(module: nn.Module, prefix: str) -> Tensors:
+        held: list[tuple[str, Tensor]] = [*module.named_parameters(prefix, remove_duplicate=False)]
+        held += module.named_buffers(prefix, remove_duplicate=False)
+        return {plain_name(name): _reader(name, tensor, watch) for name, tensor in held}
+
+    tensors = held_by(model, "")
     for name, module in model.named_modules():
+        if (in_use := module_in_use(module)) is not module:
+            tensors |= held_by(in_use, name)
         if _is_plain_lora(module):
             name = plain_name(name)
             tensors = {key: read for key, read in tensors.items() if not key.startswith(f"{name}.lora_")}
@@ -86,10 +102,12 @@ def model_tensors(model: nn.Module) -> Tensors:
     return tensors
 
 
-def _watched(name: str, tensor: Tensor) -> Callable[[], Tensor]:
-    """Reads the tensor, unless it has since been changed in place: layers of different steps must not mix."""
+def _reader(name: str, tensor: Tensor, watch: bool) -> Callable[[], Tensor]:
+    """Reads the tensor. With `watch`, not if it has since changed in place: layers of different steps must not mix."""
     plain = type(tensor) in (Tensor, nn.Parameter)
     tensor = tensor.detach() if plain else tensor  # a subclass keeps its type, so that it is refused if read
+    if not watch:
+        return lambda: tensor
 
     def state() -> tuple[int | None, Tensor]:
         """Fused optimisers change a tensor without counting up its version, so some of its bits are kept too."""

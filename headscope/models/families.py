@@ -3,6 +3,7 @@
 Names are those of modules, without the prefix that a task head adds (`model.`, `transformer.`).
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -29,6 +30,29 @@ class Family:
     rope: Literal["halves", "pairs"] | None = None  # dimension i turns with i + n/2, or with its neighbour
     partial_rope: bool = False  # the model honours partial_rotary_factor
     embedding_maps: tuple[str, str] | None = None  # from the embedding's width to the model's, and back
+    rope_base: float | None = None  # for a model whose config has no rope_parameters
+    rope_size: int | None = None  # likewise: how many of a head's dimensions turn, if not all
+    kv_heads: int | None = None  # if the config does not call them num_key_value_heads
+    expert_quantisation: str | None = None  # a method that packs the experts only, and leaves attention readable
+    options: Callable[[Any], dict[str, Any]] = lambda config: {}  # the fields that depend on the model's config
+
+
+def _falcon(config: Any) -> dict[str, Any]:
+    grouped = config.new_decoder_architecture
+    return {
+        "rope": None if config.alibi else "halves",
+        "norm": "ln_attn" if grouped and config.num_ln_in_parallel_attn in (None, 2) else "input_layernorm",
+        "kv_heads": config.num_kv_heads if grouped or not config.multi_query else 1,
+    }
+
+
+def _opt(config: Any) -> dict[str, Any]:
+    pre_norm = config.do_layer_norm_before
+    return {
+        "norm": "self_attn_layer_norm" if pre_norm else None,
+        "final_norm": "final_layer_norm" if pre_norm and not config._remove_final_layer_norm else None,
+        "embedding_maps": ("project_in", "project_out") if config.word_embed_proj_dim != config.hidden_size else None,
+    }
 
 
 _QKV = ("q_proj", "k_proj", "v_proj")
@@ -37,7 +61,7 @@ _LLAMA = Family(
 )
 _GEMMA = replace(_LLAMA, gain_offset=1.0)
 _GEMMA2 = replace(_GEMMA, output_norm="post_attention_layernorm")
-_GPTJ = Family("h", "attn", (*_QKV, "out_proj"), "wte", "ln_1", "ln_f", rope="pairs")
+_GPTJ = Family("h", "attn", (*_QKV, "out_proj"), "wte", "ln_1", "ln_f")
 _BLOOM = Family(
     "h", "self_attention", ("query_key_value", "dense"), "word_embeddings", "input_layernorm", "ln_f", fusion="grouped"
 )
@@ -55,12 +79,12 @@ FAMILIES = {
     "bert": _BERT,
     "bloom": _BLOOM,
     "distilbert": replace(_BERT, layers="transformer.layer", projections=("q_lin", "k_lin", "v_lin", "out_lin")),
-    "falcon": replace(_BLOOM, rope="halves"),
+    "falcon": replace(_BLOOM, options=_falcon),
     "gemma": _GEMMA,
     "gemma2": _GEMMA2,
     "gemma3_text": replace(_GEMMA2, qk_norms=("q_norm", "k_norm")),
     "gpt2": Family("h", "attn", ("c_attn", "c_proj"), "wte", "ln_1", "ln_f", fusion="stacked", transposed=True),
-    "gpt_neo": replace(_GPTJ, attention="attn.attention", rope=None),
+    "gpt_neo": replace(_GPTJ, attention="attn.attention"),
     "gpt_neox": Family(
         "layers",
         "attention",
@@ -73,8 +97,8 @@ FAMILIES = {
         rope="halves",
         partial_rope=True,
     ),
-    "gpt_oss": _LLAMA,
-    "gptj": _GPTJ,
+    "gpt_oss": replace(_LLAMA, expert_quantisation="mxfp4"),
+    "gptj": replace(_GPTJ, rope="pairs", rope_base=10000.0, options=lambda config: {"rope_size": config.rotary_dim}),
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "mixtral": _LLAMA,
@@ -86,10 +110,15 @@ FAMILIES = {
         qk_norm_spans_heads=True,
         output_norm="post_attention_layernorm",
     ),
-    "opt": Family(
-        "layers", "self_attn", (*_QKV, "out_proj"), "embed_tokens", "self_attn_layer_norm", "final_layer_norm"
+    "opt": Family("layers", "self_attn", (*_QKV, "out_proj"), "embed_tokens", None, None, options=_opt),
+    "phi": replace(
+        _LLAMA,
+        projections=(*_QKV, "dense"),
+        final_norm="final_layernorm",
+        centred=True,
+        partial_rope=True,
+        options=lambda config: {"qk_norms": ("q_layernorm", "k_layernorm") if config.qk_layernorm else None},
     ),
-    "phi": replace(_LLAMA, projections=(*_QKV, "dense"), final_norm="final_layernorm", centred=True, partial_rope=True),
     "phi3": replace(_LLAMA, projections=("qkv_proj", "o_proj"), fusion="stacked", partial_rope=True),
     "qwen2": _LLAMA,
     "qwen3": replace(_LLAMA, qk_norms=("q_norm", "k_norm")),
@@ -106,17 +135,4 @@ def family_of(config: Any) -> Family:
             f"the weight layout of {kind!r} models is not known; pass the tensors to HeadWeights.from_tensors, "
             f"or use one of {', '.join(FAMILIES)}"
         )
-    family = FAMILIES[kind]
-    if kind == "falcon" and config.alibi:
-        family = replace(family, rope=None)
-    if kind == "falcon" and config.new_decoder_architecture and config.num_ln_in_parallel_attn in (None, 2):
-        family = replace(family, norm="ln_attn")
-    if kind == "opt" and not config.do_layer_norm_before:
-        family = replace(family, norm=None, final_norm=None)
-    if kind == "opt" and config._remove_final_layer_norm:
-        family = replace(family, final_norm=None)
-    if kind == "opt" and config.word_embed_proj_dim != config.hidden_size:
-        family = replace(family, embedding_maps=("project_in", "project_out"))
-    if kind == "phi" and config.qk_layernorm:
-        family = replace(family, qk_norms=("q_layernorm", "k_layernorm"))
-    return family
+    return replace(FAMILIES[kind], **FAMILIES[kind].options(config))

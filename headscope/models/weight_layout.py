@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from headscope.models.checkpoint import Tensors, checkpoint_tensors, model_tensors
-from headscope.models.families import Family, Fusion, family_of
+from headscope.models.families import FAMILIES, Family, Fusion, family_of
 from headscope.models.loading import ModelLike, load_config
 from headscope.models.structure import unwrap
 
@@ -101,10 +101,7 @@ class Layout:
         return bias if bias is None or part == "O" else self._cut(part, bias)
 
     def _row_counts(self, part: str) -> list[int]:
-        config = self.config
-        kv_heads = getattr(config, "num_key_value_heads", None) or self.heads
-        if config.model_type == "falcon":
-            kv_heads = config.num_kv_heads if config.new_decoder_architecture or not config.multi_query else 1
+        kv_heads = self.family.kv_heads or getattr(self.config, "num_key_value_heads", None) or self.heads
         counts = [kv_heads, self.heads]  # an edit may have given every head its own
         if part != "O" and self.family.fusion:
             return [(self.heads + 2 * count) * self.d_head for count in counts]
@@ -128,8 +125,12 @@ def fuse(fusion: Fusion, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.cat([part.unflatten(0, (len(k), -1)) for part in (q, k, v)], dim=1).flatten(0, 1)
 
 
-def open_layout(model: ModelLike, revision: str | None = None) -> Layout:
-    """Finds the attention weights of a loaded model, a hub name or a folder, and reads none of them."""
+def open_layout(model: ModelLike, revision: str | None = None, *, watch: bool = True) -> Layout:
+    """Finds the attention weights of a loaded model, a hub name or a folder, and reads none of them.
+
+    With `watch`, reading a loaded model's weight fails if it has changed since. That check makes the host wait for a
+    GPU, so leave it out where the weights are read within the same call.
+    """
     config: Any
     if isinstance(model, str | os.PathLike):
         name, config = os.fspath(model), load_config(model, revision)
@@ -153,7 +154,7 @@ def open_layout(model: ModelLike, revision: str | None = None) -> Layout:
     _refuse_quantised(config)
     text_config = config.get_text_config()
     family = family_of(text_config)
-    tensors = model_tensors(model) if isinstance(model, nn.Module) else checkpoint_tensors(name, revision)
+    tensors = model_tensors(model, watch) if isinstance(model, nn.Module) else checkpoint_tensors(name, revision)
     layout = Layout(name, text_config, family, tensors, _find_prefix(family, tensors))
     _check_names(layout)
     return layout
@@ -163,7 +164,8 @@ def _refuse_quantised(config: Any) -> None:
     if (settings := getattr(config, "quantization_config", None)) is None:
         return
     method = (settings if isinstance(settings, dict) else vars(settings)).get("quant_method", "unknown method")
-    if (config.model_type, method) != ("gpt_oss", "mxfp4"):  # which packs the experts only
+    family = FAMILIES.get(config.model_type)
+    if not (family and family.expert_quantisation and method == family.expert_quantisation):
         raise ValueError(f"the model is quantised ({getattr(method, 'value', method)}); {_UNQUANTISED}")
 
 

@@ -119,14 +119,14 @@ def _rotation(layout: Layout, layer: int, distance: int) -> Tensor:
 
 
 def _frequencies(layout: Layout, layer: int, distance: int) -> tuple[Tensor, float]:
-    config = layout.config
-    if config.model_type == "gptj":
-        base, size = 10000.0, config.rotary_dim or layout.d_head
+    config, family = layout.config, layout.family
+    if family.rope_base:
+        base, size = family.rope_base, family.rope_size or layout.d_head
     else:
         by_type = {} if "rope_type" in config.rope_parameters else {"layer_type": config.layer_types[layer]}
         settings = config.rope_parameters[by_type["layer_type"]] if by_type else config.rope_parameters
         if settings["rope_type"] != "default":
             return ROPE_INIT_FUNCTIONS[settings["rope_type"]](config, seq_len=abs(distance) + 1, **by_type)
-        share = settings.get("partial_rotary_factor", 1.0) if layout.family.partial_rope else 1.0
+        share = settings.get("partial_rotary_factor", 1.0) if family.partial_rope else 1.0
         base, size = settings["rope_theta"], int(layout.d_head * share)
     return base ** (-torch.arange(0, size, 2, dtype=torch.float64) / size), 1.0

@@ -206,6 +206,35 @@ def test_the_text_part_of_a_multimodal_model(tmp_path):
     assert torch.equal(head_weights(model).W_Q[1, 0], expected)
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_tuned_norms_are_folded(name):
+    def folded(model):
+        weights = head_weights(model, fold_norm=True)
+        return weights.W_Q, weights.b_V, weights.W_U
+
+    plain = folded(tiny_model(name))
+    model = peft.get_peft_model(tiny_model(name), peft.LNTuningConfig(task_type="CAUSAL_LM"))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += torch.randn_like(parameter)
+    tuned = folded(model)
+    assert not torch.allclose(tuned[0], plain[0])
+    with model.disable_adapter():
+        torch.testing.assert_close(folded(model), plain)
+    model.merge_adapter()
+    torch.testing.assert_close(folded(model), tuned)
+    torch.testing.assert_close(folded(model.merge_and_unload()), tuned)
+
+
+def test_only_a_watched_layout_compares_weights_when_it_reads_them():
+    model = tiny_model("llama")
+    watched, unwatched = open_layout(model), open_layout(model, watch=False)
+    weight = model.model.layers[0].self_attn.q_proj.weight.detach().add_(1)
+    with pytest.raises(ValueError, match="has changed"):
+        watched.rows("Q", 0)
+    assert torch.equal(unwatched.rows("Q", 0).flatten(0, 1), weight)
+
+
 @pytest.mark.parametrize(("name", "targets"), [("llama", ["k_proj", "o_proj"]), ("gpt2", ["c_attn"])])
 def test_lora_adapters_are_included(name, targets):
     settings = peft.LoraConfig(target_modules=targets, init_lora_weights=False, fan_in_fan_out=name == "gpt2")
