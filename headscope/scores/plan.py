@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headscope.scores.definitions import DEFINITIONS, Key
 from headscope_kernels.attention import Measured, Request
-from headscope_kernels.attention.copies import find_copies
+from headscope_kernels.attention.copies import find_copies, index_copies
 from headscope_kernels.attention.problem import MAX_LENGTH, STATISTICS
 
 _SHORT = 1024
@@ -120,13 +120,17 @@ class ScorePlan:
         if targets:
             keys = torch.stack([*(() if keys is None else keys), *targets.values()])
 
+        if "copies" not in template.statistics:
+            labels = None
+
         self.names = (*scores, *targets, *spans)
         self.counts = real.expand_as(counts) if all_rows else counts.logical_and_(real)  # [names, B, T]
         self._table_rows = template.table_rows
         self.request = Request(
             targets=keys,
             spans=torch.stack(list(spans.values())) if spans else None,
-            tokens=labels if "copies" in template.statistics else None,
+            tokens=labels,
+            copies=None if labels is None or labels.is_cpu else index_copies(labels, first_query, length),
             first_query=first_query,
             entropy="entropy" in template.statistics,
             distance="distance" in template.statistics,

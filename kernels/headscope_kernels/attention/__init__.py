@@ -19,11 +19,13 @@ from headscope_kernels.attention.problem import Logits, Measured, Pattern, Patte
 __all__ = ["BACKENDS", "Logits", "Measured", "Pattern", "PatternRequest", "Request", "default_backend", "load_backend"]
 
 BACKENDS = {"triton": "gpu", "cpu": "cpu", "reference": "reference"}  # name -> module
+_OLDEST_FOR_TRITON = (7, 0)  # as for torch.compile
 
 
 def default_backend(device: torch.device) -> str:
+    """Triton, even where it uses no tensor cores: the reference backend writes every logit to memory many times."""
     if device.type == "cuda" and importlib.util.find_spec("triton"):
-        return "triton"
+        return "triton" if torch.cuda.get_device_capability(device) >= _OLDEST_FOR_TRITON else "reference"
     return "cpu" if device.type == "cpu" else "reference"
 
 

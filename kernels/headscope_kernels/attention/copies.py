@@ -1,4 +1,4 @@
-"""Where each token last stood before, by one sort of each sequence."""
+"""Where each token stood before, by one sort of each sequence."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from headscope_kernels.attention.problem import CopyIndex
 from headscope_kernels.extension import C, buffer
 
 NO_COPY = -(2**30)  # still negative after any position is added
@@ -31,3 +32,15 @@ def reference_copies(tokens: Tensor) -> Copies:
     earlier = F.pad(order[:, :-1].where(repeats, NO_COPY), (1, 0), value=NO_COPY).int()
     ranks = F.pad((~repeats).cumsum(1, dtype=torch.int32), (1, 0))
     return Copies(earlier.scatter(1, order, earlier), ranks.scatter(1, order, ranks))
+
+
+def index_copies(labels: Tensor, first_query: int, queries: int) -> CopyIndex:
+    """For labels [B, S], and `queries` rows from position `first_query` on. The host does not wait for the device."""
+    labels = labels.contiguous()
+    ordered, order = labels.sort(stable=True)
+    own, rows = ordered, order
+    if queries < labels.shape[1]:
+        own, rows = labels[:, first_query : first_query + queries].contiguous().sort(stable=True)
+    places = order.scatter(1, order, torch.arange(order.shape[1], device=order.device).expand_as(order))
+    runs = torch.stack([torch.searchsorted(ordered, own), places.gather(1, rows + first_query)], 2)
+    return CopyIndex(order.int(), rows.int(), runs.int())

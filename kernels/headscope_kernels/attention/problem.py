@@ -5,6 +5,7 @@ or broadcast. Positions are int32.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,6 +43,14 @@ class PatternRequest:
     into: Tensor | None = None  # for the "cpu" backend: zeros with dense rows, to use as `Pattern.weights`
 
 
+class CopyIndex(NamedTuple):
+    """Each query's earlier copies, as one run of the positions sorted by token. Its tensors are contiguous."""
+
+    order: Tensor  # [B, S]: the positions, sorted by token and then by position
+    rows: Tensor  # [B, T]: the query rows, sorted likewise
+    runs: Tensor  # [B, T, 2]: for each of `rows`, the first place of its copies in `order` and one past the last
+
+
 @dataclass(frozen=True)
 class Request:
     """What to measure. What is not asked for is not computed."""
@@ -56,6 +65,7 @@ class Request:
     argmax: bool = False
     exclude_first: bool = False  # measure rows in the softmax without key 0; output and patterns keep that key
     patterns: tuple[PatternRequest, ...] = ()
+    copies: CopyIndex | None = None  # of `tokens`, for Triton, which builds it on every call if it is not given
 
 
 @dataclass(frozen=True)

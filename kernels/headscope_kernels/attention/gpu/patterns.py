@@ -3,23 +3,23 @@
 import triton
 import triton.language as tl
 
-from headscope_kernels.attention.gpu.tiles import compute_logits, head_offset, hull, load_ranges, load_rows, mask_logits
+from headscope_kernels.attention.gpu.logits import compute_logits, load_queries, mask_logits
+from headscope_kernels.attention.gpu.tiles import head_offset, hull, load_ranges
 
 LAST_KEY = tl.constexpr(2**31 - 1)
 NO_ENTRY = tl.constexpr(-(2**30))
 
 
 @triton.jit
-def _load_queries(
-    Queries, chosen, valid, sequence, head, layout, HEAD: tl.constexpr, BLOCK_HEAD: tl.constexpr, WIDE: tl.constexpr
-):
-    Q, q_strides, KeyRanges, Normaliser, heads, length = layout
+def _chosen_rows(
+    Queries, chosen, valid, sequence, head, layout,
+    HEAD: tl.constexpr, BLOCK_HEAD: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    Q, q_strides, K, KeyRanges, Normaliser, heads, length = layout
     rows = tl.load(Queries + chosen, mask=valid, other=-1)
     first, stop = load_ranges(KeyRanges + 2 * sequence.to(tl.int64) * length, rows, rows >= 0)
     real = first < stop
-    q = load_rows(Q + head_offset(q_strides, sequence, head), q_strides, rows, real, HEAD, BLOCK_HEAD)
-    if WIDE:
-        q = q.to(tl.float64)
+    q = load_queries(Q, q_strides, K, sequence, head, rows, real, HEAD, BLOCK_HEAD, PRECISION)
     at = (sequence.to(tl.int64) * heads + head) * length + rows
     shift = tl.load(Normaliser + 2 * at, mask=real, other=0.0)
     inverse = tl.load(Normaliser + 2 * at + 1, mask=real, other=0.0)
@@ -46,7 +46,7 @@ def _slots(tile, pool, step, SLOTS: tl.constexpr, BLOCK: tl.constexpr):
 def pooled_kernel(
     Q, K, Bias, KeyRanges, Normaliser, q_strides, k_strides, bias_strides, scale, softcap, to_log2, heads, group,
     length, Heads, Queries, head_count, query_count, KeyShift, Weights, lines, columns, query_pool, key_pool,
-    QUERY_SLOTS: tl.constexpr, KEY_SLOTS: tl.constexpr, WIDE: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, KEY_SLOTS: tl.constexpr,
     HEAD: tl.constexpr, BLOCK_HEAD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """A program owns the cells that it writes, so no sum is atomic."""
@@ -58,7 +58,7 @@ def pooled_kernel(
     sequence, head = pattern // head_count, tl.load(Heads + pattern % head_count)
     K += head_offset(k_strides, sequence, head // group)
     source = (K, k_strides, Bias, bias_strides, head_offset(bias_strides, sequence, head), scale, softcap)
-    layout = (Q, q_strides, KeyRanges, Normaliser, heads, length)
+    layout = (Q, q_strides, K, KeyRanges, Normaliser, heads, length)
     Queries += sequence.to(tl.int64) * query_count
     key_shift = tl.load(KeyShift + sequence)
     first_key = column_tile * COLUMNS * key_pool - key_shift
@@ -66,8 +66,8 @@ def pooled_kernel(
     sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for query_step in range(0, query_pool, QUERY_SLOTS):
         chosen, in_cell = _slots(line_tile, query_pool, query_step, QUERY_SLOTS, BLOCK_M)
-        queries = _load_queries(
-            Queries, chosen, in_cell & (chosen < query_count), sequence, head, layout, HEAD, BLOCK_HEAD, WIDE
+        queries = _chosen_rows(
+            Queries, chosen, in_cell & (chosen < query_count), sequence, head, layout, HEAD, BLOCK_HEAD, PRECISION
         )
         begin, end = hull(queries[3], queries[4])
         seen = (first_key < end) & (first_key + COLUMNS * key_pool > begin)
@@ -87,7 +87,7 @@ def pooled_kernel(
 @triton.jit(do_not_specialize=["length", "head_count", "query_count", "top"])
 def top_kernel(
     Q, K, Bias, KeyRanges, Normaliser, q_strides, k_strides, bias_strides, scale, softcap, to_log2, heads, group,
-    length, Heads, Queries, head_count, query_count, Entries, top, BLOCK_TOP: tl.constexpr, WIDE: tl.constexpr,
+    length, Heads, Queries, head_count, query_count, Entries, top, BLOCK_TOP: tl.constexpr,
     HEAD: tl.constexpr, BLOCK_HEAD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Each row's largest weights, unsorted. An entry is (the weight's bits << 32) + LAST_KEY - key, or negative."""
@@ -96,10 +96,10 @@ def top_kernel(
     sequence, head = pattern // head_count, tl.load(Heads + pattern % head_count)
     K += head_offset(k_strides, sequence, head // group)
     source = (K, k_strides, Bias, bias_strides, head_offset(bias_strides, sequence, head), scale, softcap)
-    layout = (Q, q_strides, KeyRanges, Normaliser, heads, length)
+    layout = (Q, q_strides, K, KeyRanges, Normaliser, heads, length)
     chosen = tl.program_id(0) % blocks * BLOCK_M + tl.arange(0, BLOCK_M)
     Queries += sequence.to(tl.int64) * query_count
-    queries = _load_queries(Queries, chosen, chosen < query_count, sequence, head, layout, HEAD, BLOCK_HEAD, WIDE)
+    queries = _chosen_rows(Queries, chosen, chosen < query_count, sequence, head, layout, HEAD, BLOCK_HEAD, PRECISION)
     begin, end = hull(queries[3], queries[4])
 
     place = tl.arange(0, BLOCK_TOP)[None, :]

@@ -7,33 +7,53 @@ running maximum m_i grows. An output that is None is not computed.
 import triton
 import triton.language as tl
 
+from headscope_kernels.attention.gpu.logits import compute_logits, load_queries, mask_logits, shift_for
+from headscope_kernels.attention.gpu.masses import range_sum, target_logits
+from headscope_kernels.attention.gpu.products import as_terms, load_terms, multiply
 from headscope_kernels.attention.gpu.tiles import (
+    LANES,
     LN2,
     LOG2E,
     NO_KEY,
-    compute_logits,
     head_offset,
     hull,
+    inner_tiles,
+    lane_sums,
     load_ranges,
-    load_rows,
-    mask_logits,
-    shift_for,
+    strips,
 )
 
 
 @triton.jit
+def _lane_products(p, x):
+    """The lane sums of p * x, for tiles in strips."""
+    total = p[0] * x[0]
+    for n in tl.static_range(1, len(p)):
+        total = tl.fma(p[n], x[n], total)
+    return total
+
+
+@triton.jit
+def _lane_gaps(p):
+    """The lane sums of p * (how far a key is before its lane's last), for a tile in strips."""
+    total = p[len(p) - 2] * LANES
+    for n in tl.static_range(len(p) - 2):
+        total += p[n] * ((len(p) - 1 - n) * LANES)
+    return total
+
+
+@triton.jit
 def _sweep(
-    state, queries, tiles, source, V, v_offset, v_strides, Tokens, to_log2,
+    state, queries, tiles, source, V, v_offset, v_strides, first_query, to_log2,
     EDGE: tl.constexpr, ENTROPY: tl.constexpr, DISTANCE: tl.constexpr, ARGMAX: tl.constexpr, HAS_BIAS: tl.constexpr,
     HEAD: tl.constexpr, VALUE: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Takes the tiles from `begin` to `end`, less `skipped` keys at `skip_at`, into the state.
 
-    Tiles that are not on an EDGE need no mask, and hold only earlier keys where DISTANCE or Tokens is on.
+    Tiles that are not on an EDGE need no mask. They come first, and hold only earlier keys where DISTANCE is on.
     """
-    acc, m_i, l_i, exponents, distance, copies, successors, argmax = state
-    q, rows, real, first, stop, own = queries
-    positions, token = own
+    acc, m_i, l_i, exponents, distance, argmax = state  # the three sums are [BLOCK_M, LANES]
+    q, rows, real, first, stop = queries
     begin, end, skip_at, skipped = tiles
     for step in range(begin, end - skipped, BLOCK_N):
         start = tl.where(step >= skip_at, step + skipped, step) if EDGE else step
@@ -50,30 +70,39 @@ def _sweep(
         shift = shift_for(m_new)
         x = (s - shift[:, None]) * to_log2
         p = tl.exp2(x)
-        drop = tl.maximum((m_i - shift) * to_log2, -200.0)
+        if ENTROPY or DISTANCE:
+            p_strips = strips(p)
+        drop = tl.maximum((m_i - shift) * to_log2, -200.0)[:, None]
         alpha = tl.exp2(drop)
         if ENTROPY:
             if EDGE or HAS_BIAS:
                 x = tl.maximum(x, -200.0)  # so that p * x is 0 on masked keys
-            exponents = (exponents + drop * l_i) * alpha + tl.sum(p * x, 1)
-        if DISTANCE:
-            gap = positions.to(tl.float32)[:, None] - keys.to(tl.float32)[None, :]
-            distance = distance * alpha + tl.sum(p * (tl.abs(gap) if EDGE else gap), 1)
-        if Tokens is not None:
-            token_before, key_token = tl.split(tl.load(Tokens + 2 * keys[:, None] + tl.arange(0, 2)[None, :]))
-            is_copy = token[:, None] == key_token[None, :]
-            is_successor = token[:, None] == token_before[None, :]
-            if EDGE:
-                is_copy &= keys[None, :] < positions[:, None]
-                is_successor &= keys[None, :] <= positions[:, None]
-            copies = copies * alpha + tl.sum(p * is_copy.to(tl.float32), 1)
-            successors = successors * alpha + tl.sum(p * is_successor.to(tl.float32), 1)
-        l_i = l_i * alpha + tl.sum(p, 1)
+            exponents = (exponents + drop * l_i) * alpha + _lane_products(p_strips, strips(x))
+        if DISTANCE and EDGE:
+            gap = (first_query + rows).to(tl.float32)[:, None] - keys.to(tl.float32)[None, :]
+            distance = distance * alpha + lane_sums(p * tl.abs(gap))
+        elif DISTANCE:  # counted from each lane's latest key, so that the factors are constants
+            distance = (distance + BLOCK_N * l_i) * alpha + _lane_gaps(p_strips)
+        l_i = l_i * alpha + lane_sums(p)
         m_i = m_new
         if V is not None:
-            v = load_rows(V + v_offset, v_strides, keys, valid, VALUE, acc.shape[1])
-            acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision=PRECISION)
-    return acc, m_i, l_i, exponents, distance, copies, successors, argmax
+            acc = _add_values(acc, alpha, p, V + v_offset, v_strides, keys, valid, VALUE, PRECISION)
+    if DISTANCE and not EDGE:  # and from there on to the query
+        latest = end - LANES + tl.arange(0, LANES)
+        distance += l_i * ((first_query + rows)[:, None] - latest[None, :]).to(tl.float32)
+    return acc, m_i, l_i, exponents, distance, argmax
+
+
+@triton.jit
+def _add_values(acc, alpha, p, V, v_strides, keys, valid, VALUE: tl.constexpr, PRECISION: tl.constexpr):
+    """acc * alpha + p v, where acc is a tuple of blocks of columns."""
+    WIDTH: tl.constexpr = acc[0].shape[1]
+    p = as_terms(p, V.dtype.element_ty, PRECISION)
+    updated = ()
+    for n in tl.static_range(len(acc)):
+        v = load_terms(V + n * WIDTH * v_strides[3], v_strides, keys, valid, VALUE - n * WIDTH, WIDTH)
+        updated += (multiply(p, v, acc[n] * alpha, PRECISION),)
+    return updated
 
 
 @triton.jit
@@ -85,58 +114,18 @@ def _denominator(m_i, l_i, Sinks, head, unit):
     return tl.where(l_i == 0, 1.0, total)
 
 
-@triton.jit
-def _target_logits(
-    Targets, queries, first_row, length, key_stop, source,
-    HEAD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
-    """Each row's logit on its own target: the diagonal of a product with gathered keys.
-
-    It rounds exactly as the main loop does, which a separate dot product would not where logits are near 1e5.
-    """
-    q, rows, real, first, stop, _ = queries
-    logit = tl.zeros([BLOCK_M], tl.float32)
-    for part in range(0, BLOCK_M, BLOCK_N):
-        owners = first_row + part + tl.arange(0, BLOCK_N)
-        keys = tl.load(Targets + owners, mask=owners < length, other=-1)
-        s = compute_logits(q, rows, real, keys, (keys >= 0) & (keys < key_stop), source, HEAD, PRECISION)
-        logit += tl.sum(tl.where(rows[:, None] == owners[None, :], s, 0.0), 1)
-    target = tl.load(Targets + rows, mask=real, other=-1)
-    return tl.where((target >= first) & (target < stop), logit, float("-inf"))
-
-
-@triton.jit
-def _span_sum(
-    Spans, queries, shift, to_log2, source, HEAD: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr
-):
-    """Each row's sum of p over its span, from a second visit to just those tiles."""
-    q, rows, real, first, stop, _ = queries
-    span_first, span_stop = load_ranges(Spans, rows, real)
-    first, stop = tl.maximum(first, span_first), tl.minimum(stop, span_stop)
-    begin, end = hull(first, stop)
-    total = tl.zeros_like(shift)
-    for start in range(begin, end, BLOCK_N):
-        keys = start + tl.arange(0, BLOCK_N)
-        s = mask_logits(compute_logits(q, rows, real, keys, keys < end, source, HEAD, PRECISION), keys, first, stop)
-        total += tl.sum(tl.exp2((s - shift[:, None]) * to_log2), 1)
-    return total
-
-
 @triton.jit(  # none of these may make another length compile it again
-    do_not_specialize=["batch", "length", "target_count", "span_count", "first_query", "token_count"],
-    do_not_specialize_on_alignment=["SpanMass", "MatchMass", "Entropy", "Distance", "MaxWeight"],
+    do_not_specialize=["batch", "length", "target_count", "span_count", "first_query"],
+    do_not_specialize_on_alignment=["SpanMass", "Entropy", "Distance", "MaxWeight"],
 )
 def rows_kernel(
     Q, K, Bias, KeyRanges, Normaliser, q_strides, k_strides, bias_strides, scale, softcap, to_log2, heads, group,
-    length, V, Out, v_strides, out_strides, Sinks, Ablated, Targets, TargetMass, Spans, SpanMass, Tokens, MatchMass,
-    Entropy, Distance, MaxWeight, Argmax, batch, target_count, span_count, first_query, token_count,
-    EXCLUDE_FIRST: tl.constexpr, WIDE: tl.constexpr, VALUE: tl.constexpr, BLOCK_VALUE: tl.constexpr,
+    length, V, Out, v_strides, out_strides, Sinks, Ablated, Targets, TargetMass, Spans, SpanMass, ScoreNormaliser,
+    Entropy, Distance, MaxWeight, Argmax, batch, target_count, span_count, first_query,
+    EXCLUDE_FIRST: tl.constexpr, VALUE: tl.constexpr, BLOCK_VALUE: tl.constexpr, VALUE_PARTS: tl.constexpr,
     HEAD: tl.constexpr, BLOCK_HEAD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Q, K, V, Out and Bias are strided; the other tensors are contiguous.
-
-    Tokens holds (the token before, the token) for each position, padded to whole blocks so that no load is masked.
-    """
+    """Q, K, V, Out and Bias are strided; the other tensors are contiguous."""
     blocks = tl.cdiv(length, BLOCK_M)
     first_row = (blocks - 1 - tl.program_id(0) % blocks) * BLOCK_M  # late queries see the most keys: they go first
     sequence, head = tl.program_id(0) // blocks // heads, tl.program_id(0) // blocks % heads
@@ -147,51 +136,47 @@ def rows_kernel(
     real = first < stop
     measured_first = tl.maximum(first, 1) if EXCLUDE_FIRST else first
 
-    q = load_rows(Q + head_offset(q_strides, sequence, head), q_strides, rows, real, HEAD, BLOCK_HEAD)
-    if WIDE:
-        q = q.to(tl.float64)
+    q = load_queries(Q, q_strides, K, sequence, head, rows, real, HEAD, BLOCK_HEAD, PRECISION)
     K += head_offset(k_strides, sequence, head // group)
     source = (K, k_strides, Bias, bias_strides, head_offset(bias_strides, sequence, head), scale, softcap)
     v_offset = head_offset(v_strides, sequence, head // group)
-    token = rows
-    if Tokens is not None:
-        Tokens += sequence.to(tl.int64) * token_count * 2
-        token = tl.load(Tokens + 2 * (first_query + rows) + 1, mask=exists, other=-1.0)
-    queries = (q, rows, real, measured_first, stop, (first_query + rows, token))
+    queries = (q, rows, real, measured_first, stop)
 
-    # Tiles in [inner_begin, inner_end) are seen whole by every real row.
     begin, end = hull(measured_first, stop)
     begin = tl.minimum(begin, end) // BLOCK_N * BLOCK_N
-    inner_begin = tl.cdiv(tl.max(tl.where(real, measured_first, 0)), BLOCK_N) * BLOCK_N
-    inner_end = tl.min(tl.where(real, stop, end))
-    if Tokens is not None or Distance is not None:
-        inner_end = tl.minimum(inner_end, first_query + first_row)
-    inner_end = tl.maximum(inner_end // BLOCK_N * BLOCK_N, inner_begin)
+    inner_begin, inner_end = inner_tiles(first, stop, begin, end, BLOCK_N)
+    if EXCLUDE_FIRST:
+        inner_begin = tl.maximum(inner_begin, BLOCK_N)
+    if Distance is not None:
+        inner_end = tl.minimum(inner_end, (first_query + first_row) // BLOCK_N * BLOCK_N)
+    inner_end = tl.maximum(inner_end, inner_begin)
 
-    zeros = tl.zeros([BLOCK_M], tl.float32)
-    acc = tl.zeros([BLOCK_M, BLOCK_VALUE], tl.float32)
-    state = (acc, zeros - float("inf"), zeros, zeros, zeros, zeros, zeros, tl.full([BLOCK_M], -1, tl.int32))
+    acc = ()
+    for _ in tl.static_range(VALUE_PARTS):
+        acc += (tl.zeros([BLOCK_M, BLOCK_VALUE], tl.float32),)
+    zeros, sums = tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M, LANES], tl.float32)
+    state = (acc, zeros - float("inf"), sums, sums, sums, tl.full([BLOCK_M], -1, tl.int32))
     for edge in tl.static_range(2):
         tiles = (begin, end, inner_begin, inner_end - inner_begin) if edge else (inner_begin, inner_end, 0, 0)
         state = _sweep(
-            state, queries, tiles, source, V, v_offset, v_strides, Tokens, to_log2,
+            state, queries, tiles, source, V, v_offset, v_strides, first_query, to_log2,
             edge == 1, Entropy is not None, Distance is not None, Argmax is not None, Bias is not None,
             HEAD, VALUE, BLOCK_N, PRECISION,
         )  # fmt: skip
 
-    acc, m_i, l_i, exponents, distance, copies, successors, argmax = state
+    acc, m_i, l_lanes, exponents, distance, argmax = state
+    l_i = tl.sum(l_lanes, 1)
     unit = scale if Bias is None else 1.0
     total = _denominator(m_i, l_i, Sinks, head, unit)
     shift, inverse = shift_for(m_i), tl.where(real, tl.div_rn(zeros + 1, total), 0.0)
     at = (sequence.to(tl.int64) * heads + head) * length + rows  # into [B, H, T]
-    plane = batch.to(tl.int64) * length
-    if Tokens is not None:
-        tl.store(MatchMass + at, copies * inverse, mask=exists)
-        tl.store(MatchMass + plane * heads + at, successors * inverse, mask=exists)
+    if ScoreNormaliser is not None:
+        tl.store(ScoreNormaliser + 2 * at, shift, mask=exists)
+        tl.store(ScoreNormaliser + 2 * at + 1, inverse, mask=exists)
     if Entropy is not None:  # -sum (p / total) ln(p / total)
-        tl.store(Entropy + at, (l_i * tl.log(total) - exponents * LN2) * inverse, mask=exists)
+        tl.store(Entropy + at, (l_i * tl.log(total) - tl.sum(exponents, 1) * LN2) * inverse, mask=exists)
     if Distance is not None:
-        tl.store(Distance + at, distance * inverse, mask=exists)
+        tl.store(Distance + at, tl.sum(distance, 1) * inverse, mask=exists)
     if MaxWeight is not None:
         tl.store(MaxWeight + at, tl.where(l_i == 0, 0.0, inverse), mask=exists)
     if Argmax is not None:
@@ -200,10 +185,10 @@ def rows_kernel(
     out_inverse = inverse
     if EXCLUDE_FIRST:  # key 0 joins only now: nothing is subtracted, so nothing cancels
         state = _sweep(
-            state, (q, rows, real, first, tl.minimum(stop, 1), queries[5]), (0, 1, 1, 0), source, V, v_offset,
-            v_strides, None, to_log2, True, False, False, False, False, HEAD, VALUE, BLOCK_N, PRECISION,
+            state, (q, rows, real, first, tl.minimum(stop, 1)), (0, 1, 1, 0), source, V, v_offset, v_strides,
+            first_query, to_log2, True, False, False, False, False, HEAD, VALUE, BLOCK_N, PRECISION,
         )  # fmt: skip
-        acc, m_i, l_i = state[0], state[1], state[2]
+        acc, m_i, l_i = state[0], state[1], tl.sum(state[2], 1)
         out_inverse = tl.div_rn(zeros + 1, _denominator(m_i, l_i, Sinks, head, unit))
     if Normaliser is not None:
         tl.store(Normaliser + 2 * at, shift_for(m_i), mask=exists)
@@ -212,14 +197,16 @@ def rows_kernel(
         live = real
         if Ablated is not None:
             live &= tl.load(Ablated + at, mask=exists, other=0) == 0
-        out = tl.where(live[:, None], acc * out_inverse[:, None], 0.0)
-        dims = tl.arange(0, BLOCK_VALUE)[None, :]
-        Out += head_offset(out_strides, sequence, head)
-        tl.store(Out + rows.to(tl.int64)[:, None] * out_strides[2] + dims, out, mask=exists[:, None] & (dims < VALUE))
+        Out += head_offset(out_strides, sequence, head) + rows.to(tl.int64)[:, None] * out_strides[2]
+        for part in tl.static_range(VALUE_PARTS):
+            dims = part * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)[None, :]
+            out = tl.where(live[:, None], acc[part] * out_inverse[:, None], 0.0)
+            tl.store(Out + dims, out, mask=exists[:, None] & (dims < VALUE))
 
+    plane = batch.to(tl.int64) * length
     if Targets is not None:
         for n in range(target_count):
-            logit = _target_logits(
+            logit = target_logits(
                 Targets + n * plane + in_sequence, queries, first_row, length, end, source,
                 HEAD, BLOCK_M, BLOCK_N, PRECISION,
             )  # fmt: skip
@@ -227,7 +214,7 @@ def rows_kernel(
             tl.store(TargetMass + n * plane * heads + at, p * inverse, mask=exists)
     if Spans is not None:
         for n in range(span_count):
-            p = _span_sum(
-                Spans + 2 * (n * plane + in_sequence), queries, shift, to_log2, source, HEAD, BLOCK_N, PRECISION
-            )
+            span_first, span_stop = load_ranges(Spans + 2 * (n * plane + in_sequence), rows, real)
+            inside = (q, rows, real, tl.maximum(measured_first, span_first), tl.minimum(stop, span_stop))
+            p = range_sum(inside, None, 0, shift, to_log2, source, HEAD, BLOCK_N, PRECISION, None)
             tl.store(SpanMass + n * plane * heads + at, p * inverse, mask=exists)

@@ -1,4 +1,4 @@
-"""The Triton kernels' shared parts: loading one head's tiles and turning them into logits."""
+"""The Triton kernels' shared parts: loading one head's tiles, choosing them, and summing their rows."""
 
 import triton
 import triton.language as tl
@@ -6,6 +6,7 @@ import triton.language as tl
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 NO_KEY = tl.constexpr(2**30)
+LANES = tl.constexpr(8)  # on NVIDIA's tensor cores, keys this far apart in a row are held by the same thread
 
 
 @triton.jit
@@ -13,7 +14,7 @@ def load_rows(base, strides, rows, valid, SIZE: tl.constexpr, BLOCK: tl.constexp
     """[rows, BLOCK] of one head of q, k or v: zero past SIZE, and where `valid` (if not None) is false."""
     dims = tl.arange(0, BLOCK)
     pointers = base + rows.to(tl.int64)[:, None] * strides[2] + dims.to(tl.int64)[None, :] * strides[3]
-    if valid is None and SIZE == BLOCK:
+    if valid is None and SIZE >= BLOCK:
         tile = tl.load(pointers)
     elif valid is None:
         tile = tl.load(pointers, mask=dims[None, :] < SIZE, other=0.0)
@@ -37,48 +38,36 @@ def hull(first, stop):
 
 
 @triton.jit
-def soft_cap(z, cap, inverse_cap):
-    """cap * tanh(z / cap). Well under the cap it is z plus a minimax correction, so z is rounded only once."""
-    x = (z * inverse_cap).to(tl.float32)
-    e = tl.exp2(tl.abs(x) * (-2 * LOG2E))
-    far = cap - cap * (2 * e / (1 + e))
-    y = tl.minimum(x * x, 1.0)
-    series = -0.3333328393 + y * (0.1333149128 + y * (-0.05374349753 + y * (0.02065058527 + y * -0.005717042567)))
-    return tl.where(tl.abs(x) > 0.625, tl.where(x < 0, -far, far).to(z.dtype), z + z * (y * series))
+def inner_tiles(first, stop, begin, end, BLOCK_N: tl.constexpr):
+    """Of the tiles from `begin` on, the stretch that every row with a key sees whole. It needs no mask."""
+    inner_begin = begin + tl.cdiv(tl.max(tl.where(first < stop, first, begin)) - begin, BLOCK_N) * BLOCK_N
+    inner_end = tl.min(tl.where(first < stop, stop, end))
+    return inner_begin, inner_begin + tl.maximum(inner_end - inner_begin, 0) // BLOCK_N * BLOCK_N
 
 
 @triton.jit
-def compute_logits(q, rows, real, keys, valid, source, HEAD: tl.constexpr, PRECISION: tl.constexpr):
-    """Unmasked logits [rows, keys], in the unit that `to_log2` converts.
+def lane_sums(tile):
+    """[rows, LANES] partial sums of each row, for which no thread needs another's values."""
+    return tl.sum(tl.reshape(tile, [tile.shape[0], tile.shape[1] // LANES, LANES]), 1)
 
-    Plain dot products stay unscaled until the row's largest has been subtracted, which saves a rounding.
+
+@triton.jit
+def strips(tile):
+    """The tile as a tuple of [rows, LANES], from left to right. No value moves between threads.
+
+    A sum of products over strips takes one multiply-add a term, where the tree of `tl.sum` takes one and a half.
     """
-    K, k_strides, Bias, bias_strides, bias_offset, scale, softcap = source
-    k = load_rows(K, k_strides, keys, valid, HEAD, q.shape[1])
-    if q.dtype == tl.float64:
-        s = tl.dot(q, tl.trans(k.to(tl.float64)), input_precision="ieee", out_dtype=tl.float64)
-    else:
-        s = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-    if softcap is not None:
-        s = soft_cap(s, softcap / scale, scale / softcap)
-    if Bias is not None:
-        offsets = rows.to(tl.int64)[:, None] * bias_strides[2] + keys.to(tl.int64)[None, :] * bias_strides[3]
-        inside = real[:, None] if valid is None else real[:, None] & valid[None, :]
-        s = s * scale + tl.load(Bias + bias_offset + offsets, mask=inside, other=0.0).to(s.dtype)
-    return s.to(tl.float32)
+    parts = (tile,)
+    for level in tl.static_range(1, 6):
+        if tile.shape[1] >> level >= LANES:
+            halves = ()
+            for n in tl.static_range(len(parts)):
+                pair = tl.reshape(parts[n], [tile.shape[0], 2, tile.shape[1] >> level])
+                halves += tl.split(tl.permute(pair, 0, 2, 1))
+            parts = halves
+    return parts
 
 
 @triton.jit
 def head_offset(strides, sequence, head):
     return sequence.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
-
-
-@triton.jit
-def mask_logits(s, keys, first, stop):
-    return tl.where((keys[None, :] >= first[:, None]) & (keys[None, :] < stop[:, None]), s, float("-inf"))
-
-
-@triton.jit
-def shift_for(m):
-    """A row that has met no key yet has m = -inf, and must not compute -inf - -inf."""
-    return tl.where(m == float("-inf"), 0.0, m)
