@@ -1,99 +1,167 @@
-"""Times the Triton kernel beside its peers, on real models' shapes with random weights, and prints one table.
+"""Checks and times headscope on a GPU, in stages, and adds each row to the table gpu.md as soon as it is done.
 
-`--device cpu --shrink 64` tries the script itself without a GPU.
+Rows run in a worker process. If one hangs, crashes or breaks the CUDA context, a new worker takes up the next.
+`--device cpu --shrink 256` tries the script itself without a GPU; those times mean nothing.
 """
 
 import argparse
-import statistics
+import contextlib
+import importlib
+import multiprocessing
+import os
+import re
+import signal
+import sys
 import time
-from functools import partial
+import traceback
+from pathlib import Path
 
-import torch
-import transformers
-from torch.nn.attention import SDPBackend, sdpa_kernel
-
-import headscope
-import peers
-
-SHAPES = {"Llama-3.2-1B": (32, 8, 64), "Llama-3-8B": (32, 8, 128)}  # heads, KV heads, head size
-LENGTHS = (4096, 16384, 131072)
-EAGER_UP_TO = 16384
-
-
-def flash(*tensors):
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        return peers.sdpa(*tensors)
+# name -> (the function that lists its rows, its seconds). They add up to 27 minutes, which leaves time for the build.
+STAGES = {
+    "memcheck": ("gpu_checks.memcheck", 150),
+    "check": ("gpu_checks.correctness", 210),
+    "tests": ("gpu_checks.tests", 240),
+    "op": ("gpu_times.op", 270),
+    "wide": ("gpu_times.wide", 210),
+    "model": ("gpu_times.model", 300),
+    "sweep": ("gpu_sweep.sweep", 240),
+}
+HEADER = "| stage | case | what | result | over the case's first time |\n|---|---|---|---|---|"
 
 
-def milliseconds(function, rounds=5):
-    """The median, after a round that compiles; NaN if memory runs out."""
-    times = []
+def work(source, options, first, pipe):
+    """Sends the platform and the rows' names, then (passed, result, still usable) for each row from `first` on."""
+    os.setsid()  # so that the processes of a hung row can be ended with it
+    import torch
+
+    from gpu_rows import platform
+
+    module, function = source.split(".")
+    rows = getattr(importlib.import_module(module), function)(options)
+    rows = [row for row in rows if re.search(options.only, f"{row.case}: {row.what}")]
+    pipe.send((platform(options), [(row.case, row.what) for row in rows]))
+    for row in rows[first:]:
+        try:
+            with torch.no_grad():
+                outcome = True, row.run()
+        except torch.OutOfMemoryError:
+            outcome = row.is_peer, "out of memory"
+        except Exception as error:
+            traceback.print_exc()
+            outcome = row.is_peer, f"{type(error).__name__}: {error}"
+        usable = _context_works(torch)
+        pipe.send((*outcome, usable))
+        if not usable:
+            return
+
+
+def _context_works(torch):
     try:
-        for _ in range(rounds + 1):
-            start = time.perf_counter()
-            function()
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            times.append(1000 * (time.perf_counter() - start))
-    except torch.OutOfMemoryError:
-        return float("nan")
-    return statistics.median(times[1:])
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+    except RuntimeError:
+        return False
+    return True
 
 
-def row(label, *times):
-    """The first time is flash attention's, and the others are also shown as multiples of it."""
-    cells = [f"{t:10.2f} {t / times[0]:5.2f}x" if t == t else f"{'-':>17}" for t in times]
-    print(f"{label:<34}", *cells)
+@contextlib.contextmanager
+def worker(source, options, first):
+    """Yields receive(seconds), which gives the next message, or raises TimeoutError or EOFError."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=work, args=(source, options, first, theirs))
+    process.start()
+    theirs.close()
+
+    def receive(seconds):
+        if not ours.poll(max(seconds, 0)):
+            raise TimeoutError
+        return ours.recv()
+
+    try:
+        yield receive
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.join()
 
 
-def time_op(device, shrink):
-    for name, (heads, kv_heads, size) in SHAPES.items():
-        for length in LENGTHS:
-            tensors = peers.operands(1, heads, kv_heads, length // shrink, size, torch.bfloat16, device)
-            ours = [partial(headscope.attention, scores=scores) for scores in ((), peers.SINGLE_KEY, None)]
-            times = [milliseconds(partial(tool, *tensors)) for tool in (flash, *ours, peers.flash_and_gathers)]
-            eager = milliseconds(partial(peers.chunked_eager, *tensors, 1024), 2) if length <= EAGER_UP_TO else None
-            row(f"op, {name}, {length // shrink}", *times, eager or float("nan"))
+class Table:
+    def __init__(self, path):
+        self.path, self.failures = path, 0
+        self._platform, self._first_times = None, {}
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+    def begin(self, platform):
+        if self._platform != platform:
+            self._platform = platform
+            self._write(f"\n{platform}\n\n{HEADER}")
+
+    def add(self, stage, case, what, passed, result):
+        """A float is milliseconds."""
+        ratio = ""
+        if isinstance(result, float):
+            first_what, first_time = self._first_times.setdefault((stage, case), (what, result))
+            result, ratio = f"{result:.3f} ms", f"{result / first_time:.2f}x {first_what}"
+        self.failures += not passed
+        text = " ".join(result.replace("|", "/").split())[:300]
+        self._write(f"| {stage} | {case} | {what} | {text if passed else f'FAILED: {text}'} | {ratio} |")
+
+    def _write(self, text):
+        print(text, flush=True)
+        with self.path.open("a") as file:
+            print(text, file=file)
 
 
-def time_model(device, shrink):
-    width, layers = 4096 // shrink, max(32 // shrink, 2)
-    config = transformers.LlamaConfig(
-        vocab_size=128256 // shrink,
-        hidden_size=width,
-        intermediate_size=width * 7 // 2,
-        num_hidden_layers=layers,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-    )
-    with torch.device(device):
-        model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval()
-    for length in (LENGTHS[0], LENGTHS[-1]):
-        ids = torch.randint(3, 1000, (1, length // shrink), device=device)
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            bare = milliseconds(partial(model, ids, use_cache=False), 1)
-        times = [
-            milliseconds(partial(headscope.score_heads, model, ids, scores=scores, progress=False), 1)
-            for scores in (peers.SINGLE_KEY, None)
-        ]
-        row(f"whole model, Llama-3-8B, {length // shrink}", bare, float("nan"), *times)
+def run_stage(stage, source, seconds, options, table):
+    deadline = time.monotonic() + seconds
+    names, done = [("", "start")], 0
+    while done < len(names) and time.monotonic() < deadline:
+        with worker(source, options, done) as receive:
+            try:
+                platform, names = receive(deadline - time.monotonic())
+            except (TimeoutError, EOFError):
+                table.add(stage, "", "start", False, "the worker did not start")
+                break
+            table.begin(platform)
+            limit = options.row_seconds if len(names) > 1 else seconds
+            usable = True
+            while usable and done < len(names):
+                try:
+                    passed, result, usable = receive(min(limit, deadline - time.monotonic()))
+                except TimeoutError:
+                    passed, result, usable = False, "no answer in time", False
+                except EOFError:
+                    passed, result, usable = False, "the worker crashed", False
+                table.add(stage, *names[done], passed, result)
+                done += 1
+    for case, what in names[done:]:
+        table.add(stage, case, what, False, "not run")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("stages", nargs="*", help=f"of {', '.join(STAGES)}; by default all")
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    parser.add_argument("--shrink", type=int, default=1, help="divide lengths, widths and head counts by this")
+    parser.add_argument("--only", default="", help="run the rows whose 'case: what' matches this regular expression")
+    parser.add_argument("--seconds", type=float, help="the limit for each stage, instead of its own")
+    parser.add_argument("--row-seconds", type=float, default=100, help="the limit for one row")
+    options = parser.parse_args()
+    if unknown := set(options.stages) - set(STAGES):
+        parser.error(f"unknown stage {min(unknown)!r}; choose from {', '.join(STAGES)}")
+    if options.device == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("ended early"))  # which ends the worker too
+    table = Table(Path(os.environ.get("OUT") or "build") / "gpu.md")
+    for stage in options.stages or STAGES:
+        source, seconds = STAGES[stage]
+        run_stage(stage, source, options.seconds or seconds, options, table)
+    print(f"\n{table.failures} rows failed. The table is in {table.path}.")
+    return int(table.failures > 0)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--shrink", type=int, default=1, help="divide lengths and widths by this")
-    args = parser.parse_args()
-    print(torch.cuda.get_device_name(args.device) if args.device != "cpu" else "CPU", "- bfloat16, milliseconds")
-    columns = (
-        "flash, no scores",
-        "ours, no scores",
-        "ours, single-key",
-        "ours, all nine",
-        "flash + gathers",
-        "chunked eager",
-    )
-    print(" " * 34, *(f"{column:>17}" for column in columns))
-    with torch.no_grad():
-        time_op(args.device, args.shrink)
-        time_model(args.device, args.shrink)
+    sys.exit(main())

@@ -1,17 +1,25 @@
 #!/usr/bin/env bash
-# On a machine with a GPU: builds the package, runs the GPU tests, and prints one table of timings, within 10 minutes.
-# It needs no network: the dependencies, scikit-build-core, pybind11, pytest, pytest-xdist and hypothesis must be installed.
+# On a machine with a GPU: builds the package, then checks and times it for half an hour at most, with no network.
+#
+#   bench/gpu.sh              every stage
+#   bench/gpu.sh op model     some of them; any one ends within 10 minutes. See gpu.py for the stages and options.
+#
+# The dependencies, scikit-build-core, pybind11, pytest, pytest-xdist and hypothesis must be installed.
+# The build is kept in build/gpu until the sources change. With BUILD=0 it uses the headscope that Python finds.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
-site=$(mktemp -d)
-trap 'rm -rf "$site"' EXIT
+export PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
 
-timeout 90 "$python" -m pip install --quiet --no-index --no-deps --no-build-isolation --target "$site" .
-export PYTHONPATH="$site${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
-
-status=0
-# Most of the tests' time goes to compiling kernels, which several processes can share.
-OMP_NUM_THREADS=2 timeout 270 "$python" -m pytest -q -m gpu -n 8 --tb=short $(grep -lE 'mark\.gpu|from routes' -r tests) || status=$?
-timeout 230 "$python" bench/gpu.py "$@" || status=$?
-exit "$status"
+if [[ ${BUILD:-1} != 0 ]]; then
+  site=$PWD/build/gpu
+  sources=$(find CMakeLists.txt pyproject.toml csrc headscope kernels -type f ! -name '*.pyc' ! -name '*.so' -print0 |
+    sort -z | xargs -0 cat | cksum)
+  if [[ $(cat "$site/sources" 2>/dev/null) != "$sources" ]]; then
+    rm -rf "$site"
+    timeout 200 "$python" -m pip install --quiet --no-index --no-deps --no-build-isolation --target "$site" .
+    echo "$sources" >"$site/sources"
+  fi
+  export PYTHONPATH="$site${PYTHONPATH:+:$PYTHONPATH}"
+fi
+exec "$python" bench/gpu.py "$@"

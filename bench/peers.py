@@ -1,6 +1,7 @@
 """What one would write without headscope, written to be fast."""
 
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -43,7 +44,7 @@ def lens_hooks(bridge, ids):
     return scores
 
 
-def _expand(q, k, v):
+def expand_heads(q, k, v):
     group = q.shape[1] // k.shape[1]
     return (k, v) if group == 1 else (k.repeat_interleave(group, 1), v.repeat_interleave(group, 1))
 
@@ -52,9 +53,20 @@ def sdpa(q, k, v, tokens=None):
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
 
 
+def flex(q, k, v, tokens=None):
+    """A call of causal FlexAttention, with its mask made beforehand. It is compiled only for a GPU."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    length = q.shape[2]
+    mask = create_block_mask(lambda b, h, i, j: j <= i, None, None, length, length, q.device)
+    torch.compiler.reset()  # past a few shapes it would stop compiling, and run the slow way
+    function = torch.compile(flex_attention, dynamic=False) if q.is_cuda else flex_attention
+    return partial(function, q, k, v, block_mask=mask, enable_gqa=True)
+
+
 def chunked_eager(q, k, v, tokens, chunk=128):
     """The output and all nine scores, a chunk of queries at a time, on just the keys that the chunk can see."""
-    (k, v), q, results = _expand(q, k, v), q * q.shape[3] ** -0.5, []
+    (k, v), q, results = expand_heads(q, k, v), q * q.shape[3] ** -0.5, []
     for first in range(0, q.shape[2], chunk):
         stop = min(first + chunk, q.shape[2])
         j = torch.arange(stop, device=q.device)
@@ -79,7 +91,7 @@ def chunked_eager(q, k, v, tokens, chunk=128):
 
 def flash_and_gathers(q, k, v, tokens):
     """The output and the four single-key scores, from flash attention's log-sum-exp and one dot product each."""
-    k, v = _expand(q, k, v)
+    k, v = expand_heads(q, k, v)
     aten = torch.ops.aten
     flash = aten._scaled_dot_product_flash_attention if q.is_cuda else aten._scaled_dot_product_flash_attention_for_cpu
     out, lse = flash(q, k, v, is_causal=True)[:2]
@@ -88,6 +100,13 @@ def flash_and_gathers(q, k, v, tokens):
     gathered = k.gather(2, after_copy[:, None, :, None].expand_as(k))
     logits = [torch.linalg.vecdot(q, keys) for keys in (k.roll(1, 2), k, k[:, :, :1], gathered)]
     return out, (torch.stack(logits) * q.shape[3] ** -0.5 - lse).exp()
+
+
+def factored_svd(left, right):
+    """The SVD of left @ right, from a QR of each factor."""
+    (left_basis, left_core), (right_basis, right_core) = torch.linalg.qr(left), torch.linalg.qr(right.mT)
+    u, values, vh = torch.linalg.svd(left_core @ right_core.mT)
+    return left_basis @ u, values, vh @ right_basis.mT
 
 
 def operands(batch, heads, kv_heads, length, size, dtype=torch.float32, device="cpu"):
