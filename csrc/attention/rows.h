@@ -15,6 +15,11 @@ size_t scratch_bytes(const Logits& logits, const Rows& rows) {
   return sizeof(Workspace) + kTaskBlocks * block;
 }
 
+inline bool measures(const Rows& rows) {
+  return rows.targets.data || rows.spans.data || rows.tokens.data || rows.entropy.data || rows.distance.data ||
+         rows.max_weight.data || rows.argmax.data || rows.normaliser.data || rows.top_keys.data;
+}
+
 inline void reset_top(RowState& state, const Rows& rows, char*& scratch) {
   state.top = nullptr;
   for (int lane = 0; rows.top_keys.data && lane < kBlockQueries && !state.top; ++lane)
@@ -41,6 +46,10 @@ inline void reset_state(RowState& state, const Rows& rows, int64_t length, char*
   }
   for (int lane = 0; lane < kBlockQueries; ++lane) words(state.position)[lane] = state.first_position + lane;
   reset_top(state, rows, scratch);
+  state.silent = rows.ablated.data;
+  for (int lane = 0; state.silent && lane < kBlockQueries; ++lane)
+    if (const int row = words(state.queries.position)[lane]; row >= 0)
+      state.silent = at<uint8_t>(rows.ablated, sequence, state.queries.head, row);
   if (rows.tokens.data)
     read(state.token, [&](int i) { return at<int32_t>(rows.tokens, sequence, rows.first_query + i); });
   for (int64_t n = 0; n < rows.targets.shape[0]; ++n) {
@@ -69,6 +78,26 @@ inline void load_tokens(const Rows& rows, int64_t sequence, Range tile, const Wo
   }
 }
 
+// A masked key has weight 0, but 0 * NaN is NaN. So rows of v that are not finite become 0, and get a bit in the
+// result.
+inline uint64_t set_aside_non_finite(Row* values, int count, int vectors) {
+  uint64_t keys = 0;
+  for (int j = 0; j < count; ++j) {
+    Floats zeros{};
+    for (int i = 0; i < vectors; ++i) zeros += values[j][i] * 0;
+    if (any(zeros != 0)) clear(values[j], vectors), keys |= 1ull << j;
+  }
+  return keys;
+}
+
+inline void spoil_rows_that_see(uint64_t keys, int first_key, RowState& state, int value_size) {
+  for (; keys; keys &= keys - 1)
+    for (int v = 0, key = first_key + __builtin_ctzll(keys); v < kVectors; ++v) {
+      const Ints sees = (state.queries.first[v] <= key) & (state.queries.stop[v] > key);
+      for (int d = 0; d < value_size; ++d) state.acc[d][v] = sees ? splat(__builtin_nanf("")) : state.acc[d][v];
+    }
+}
+
 // Takes the keys `within` into every block. Each tile of k and v is packed once for all of them.
 template <class Words>
 void sweep(const Logits& logits, const Rows& rows, RowsTask task, RowState* states, Range within, Workspace& space) {
@@ -76,13 +105,15 @@ void sweep(const Logits& logits, const Rows& rows, RowsTask task, RowState* stat
   const int value_size = rows.v.shape[3];
   Range seen{0, 0};
   for (int n = 0; n < task.blocks; ++n) {
-    set_keys(states[n].queries, logits, within);
+    set_keys(states[n].queries, logits, states[n].silent && !measures(rows) ? Range{0, 0} : within);
     seen = hull(seen, states[n].queries.any_lane);
   }
   for_each_tile(seen, [&](Range tile) {
     load_rows<Words>(logits.k, task.sequence, task.kv_head, tile, space.keys);
+    uint64_t bad_keys = 0;
     if (rows.v.data) {
       load_rows<Float32Words>(rows.v, task.sequence, task.kv_head, tile, space.values);
+      bad_keys = set_aside_non_finite(space.values, tile.stop - tile.first, vectors_for(value_size));
       Words::pair_rows(space.values, tile.stop - tile.first, vectors_for(value_size));
     }
     TileTokens tokens;
@@ -105,12 +136,13 @@ void sweep(const Logits& logits, const Rows& rows, RowsTask task, RowState* stat
       compute_logits<Words>(logits, state->queries, keys, space);
       if (state->top) keep_largest(state->top, rows.top_keys.shape[3], space.tile, keys);
       update_softmax(*state, rows, space.tile, keys, tokens, to_log2, alpha);
-      if (!rows.v.data) continue;
+      if (!rows.v.data || state->silent) continue;
       Words::pair_rows(space.tile, keys.stop - keys.first, kVectors);
       Lanes* const acc = state->acc;
       for (int d = 0; d < value_size; d += kRows)
         product<Words, 1, kRowWords>(words(space.values[0]) + d, space.tile, words_for<Words>(keys.stop - keys.first),
                                      [&](int r, int v, Floats sum) { acc[d + r][v] = acc[d + r][v] * alpha[v] + sum; });
+      if (bad_keys) spoil_rows_that_see(bad_keys, tile.first, *state, value_size);
     }
   });
 }

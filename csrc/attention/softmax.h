@@ -31,6 +31,7 @@ struct RowState {
   DoubleLanes matches[2];  // sum of p on earlier copies of the token, and on the keys after them
   int first_position;      // that of lane 0
   int32_t bit;             // this block's among those of its task
+  bool silent;             // all its rows are ablated, so their output is not computed
   TopKey* top;             // null if none of its rows is asked for
   Target* targets;
   Span* spans;

@@ -19,9 +19,10 @@ inline void pack(const Array& weight, LinearTask task, int64_t first, int depth,
   const int64_t across = weight.stride[0], down = weight.stride[1];
   const char* const corner = &at<char>(weight, task.first_column, first);
   if (across < down) {  // stored as [K, N], like GPT-2's
-    constexpr int kAhead = 8;
+    constexpr int kAhead = 16;
     for (int k = 0; k < depth; ++k) {
-      if (across <= 4 && first + k + kAhead < weight.shape[1]) prefetch(corner + (k + kAhead) * down, columns * across);
+      if (across <= 4 && first + k + kAhead < weight.shape[1])
+        prefetch(corner + (k + kAhead) * down, columns * across + 63);  // it may start inside a line
       for (int j = 0; j < columns; j += kTileColumns)
         load_floats(weight.dtype, corner + k * down + j * across, across, min(kTileColumns, columns - j),
                     panels[j / kTileColumns][k]);

@@ -40,7 +40,7 @@ def attention(
     """softmax(softcap(scale * q k^T) + bias) v and each row's scores, in one pass with no T x T tensor.
 
     Returns `out` [B, H, T, Dv] and a dict of float32 `rows` [B, H, T], which are NaN where a row does not count.
-    No gradient flows through it.
+    It has no backward pass, and refuses tensors that need gradients.
 
     Args:
         q, k, v: [B, H, T, D], [B, G, S, D] and [B, G, S, Dv], with any strides. G divides H; D and Dv are at most 256.
@@ -63,6 +63,11 @@ def attention(
         backend: "triton", "cpu" or "reference"; by default the fastest for the tensors' device.
     """
     check_operands(q, k, v)
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (q, k, v, bias, sinks)):
+        raise ValueError(
+            "headscope.attention has no backward pass, so gradients would be lost; call it under torch.no_grad(), or "
+            "on detached tensors"
+        )
     q, k, v = q.resolve_neg(), k.resolve_neg(), v.resolve_neg()  # kernels read memory, not a view's sign flag
     attend = load_backend(default_backend(q.device) if backend is None else backend)
     batch, heads, length, head_size = q.shape

@@ -1,6 +1,7 @@
 """The pure-PyTorch backend, which runs on any device and against which the kernels can be checked."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from headscope_kernels.attention.dense import measure
@@ -38,11 +39,15 @@ def attend(
         return None, measure(logit_rows, shape, q.device, request)
 
     out = allocate_output(q, v, q.dtype)
-    padding = j >= logits.key_ranges[..., 1].amax(1, keepdim=True)  # it may hold NaN, and 0 * NaN is NaN
-    values = v.to(exact).masked_fill(padding[:, None, :, None], 0)
+    # A masked key has weight 0, but 0 * NaN is NaN. So such values are left out, and spoil just the rows that see them.
+    bad = ~v.isfinite().all(3)
+    values, bad_before = v.to(exact).masked_fill(bad[..., None], 0), F.pad(bad.cumsum(2), (1, 0))
+    before, through = (bad_before.take_along_dim(ends[:, None].long(), 2) for ends in logits.key_ranges.unbind(2))
+    spoiled = (through > before).repeat_interleave(q.shape[1] // kv_heads, 1)
 
     def write_output(rows: slice, weights: Tensor) -> None:
         out[:, :, rows] = times_kv(weights, values)
 
     measured = measure(logit_rows, shape, q.device, request, write_output)
+    out.masked_fill_(spoiled[..., None], torch.nan)
     return out if ablated is None else out.masked_fill_(ablated[..., None], 0), measured

@@ -19,6 +19,7 @@ C.use_lapack(cython_lapack.__pyx_capi__)
 _BEST_ISA = C.instruction_sets()[0]
 _BLAS = ThreadpoolController().select(user_api="blas")
 _BLAS_LOCK = threading.RLock()  # the number of BLAS threads belongs to the whole process
+os.register_at_fork(after_in_child=lambda: globals().update(_BLAS_LOCK=threading.RLock()))
 _LARGE = 384  # from this size, LAPACK's own threads pay when there are too few matrices to go round
 
 
