@@ -11,7 +11,6 @@ from .ablation.effects import RemovalCurves as RemovalCurves
 from .ablation.experiment import evaluate as evaluate
 from .ablation.metrics import Reading as Reading
 from .ablation.metrics import logit_difference as logit_difference
-from .ablation.spec import Ablation as Ablation
 from .ablation.sweep import ablation_sweep as ablation_sweep
 from .ablation.sweep import removal_curves as removal_curves
 from .batches.corpus import read_texts as read_texts
@@ -29,6 +28,8 @@ from .concepts.vectors import task_vectors as task_vectors
 from .core.head_values import HeadValues as HeadValues
 from .core.heads import Head as Head
 from .core.result import Result as Result
+from .engine.ablating import Ablation as Ablation
+from .engine.in_force import as_loaded as as_loaded
 from .models.loading import load_model as load_model
 from .reporting import Report as Report
 from .reporting import report as report

@@ -6,12 +6,8 @@ import torch
 from public_calls import CALLS, plain
 from tiny import tiny_model
 
-FAULTS = {
-    "plot of a pattern": pytest.mark.xfail(strict=True, reason="plot_pattern makes tensors on the default device")
-}
 
-
-@pytest.mark.parametrize("call", [pytest.param(call, marks=FAULTS.get(call, ())) for call in CALLS])
+@pytest.mark.parametrize("call", CALLS)
 def test_the_default_device_changes_nothing(call):
     model = tiny_model("llama")
     with torch.device("meta"):

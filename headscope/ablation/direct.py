@@ -1,5 +1,6 @@
 """What heads write straight into the logits: direct logit attribution, and the copying score."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,16 +10,15 @@ from headscope.ablation.experiment import Experiment
 from headscope.ablation.metrics import logit_difference, tokens_for
 from headscope.batches.probes import make_probe
 from headscope.batches.reading import read_batch
-from headscope.batches.sequences import micro_batches
 from headscope.core.devices import cpu_by_default
 from headscope.core.head_values import HeadValues
 from headscope.core.transfers import Downloads, to_device
 from headscope.engine.calls import Call
-from headscope.engine.forward import Runner
 from headscope.engine.provenance import provenance
 from headscope.engine.readout import Readout
+from headscope.engine.runner import Runner
+from headscope.models.anatomy import anatomy_of
 from headscope.models.loading import ModelLike
-from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
 from headscope_kernels.attention import Request
 from headscope_kernels.linear import linear
@@ -45,14 +45,13 @@ def direct_logit_attribution(
     metric = "loss" if right is None else logit_difference(right, right if wrong is None else wrong)
     experiment = Experiment(model, batch, metric, at, tokenizer)
     anatomy, ids = experiment.anatomy, experiment.metric.tokens
-    readout = Readout(anatomy)
+    readout = Readout(experiment.runner)
     total = torch.zeros(anatomy.layers, anatomy.heads, dtype=torch.float64)
     for readings in experiment.readings():
         tokens = [tokens_for(each, readings.rows) for each in ids] or [readings.answers]
         rows, mean = readout.unembedding(torch.stack(tokens))
         direction = rows[0] - (mean if wrong is None else rows[1])  # [n, d]
-        with readout.recording() as written:
-            experiment.runner.forward(readings.micro.inputs())
+        written = readout.record(readings.micro.feed)
         with Downloads() as downloads:
             for layer, z in written.outputs.items():
                 scale = readings.of(written.scale(layer)[..., None]).to(direction.device)
@@ -71,9 +70,11 @@ def copying_scores(model: ModelLike, batch: Any = None, *, tokenizer: Any = None
     copy. The batch is by default 16 sequences of 50 random tokens; no token should repeat within a sequence.
     """
     anatomy = anatomy_of(model)
-    runner, vocabulary, readout = Runner(anatomy), Vocabulary(anatomy, tokenizer), Readout(anatomy)
-    sequences = read_batch(make_probe(vocabulary, repeats=1) if batch is None else batch, vocabulary).sequences
-    if not 3 <= (longest := max(map(len, sequences))) <= MAX_COPYING_LENGTH:
+    vocabulary = Vocabulary(anatomy, tokenizer)
+    whole = read_batch(make_probe(vocabulary, repeats=1) if batch is None else batch, vocabulary)
+    runner = Runner(anatomy, whole)
+    readout = Readout(runner)
+    if not 3 <= (longest := max(map(len, whole.sequences))) <= MAX_COPYING_LENGTH:
         raise ValueError(f"the copying score needs sequences of 3 to {MAX_COPYING_LENGTH:,} tokens, not {longest:,}")
     total, count = torch.zeros(anatomy.layers, anatomy.heads, dtype=torch.float64), 0
     most_attended: dict[int, Any] = {}
@@ -81,11 +82,10 @@ def copying_scores(model: ModelLike, batch: Any = None, *, tokenizer: Any = None
     def observe(layer: int, call: Call) -> None:
         most_attended[layer] = call.measure(Request(argmax=True, exclude_first=True)).argmax
 
-    for micro in micro_batches(sequences, anatomy):
-        with readout.recording() as written:
-            runner.forward(micro.inputs(), range(anatomy.layers), observe)
+    for micro in runner.micro_batches(whole):
+        written = readout.record(micro.feed, partial(runner.run, observe=observe, layers=runner.heads))
         directions = readout.unembedding(micro.ids)[0]
-        counted = micro.real[:, None, 2:]  # a context of one token has no spread
+        counted = micro.attended[:, None, 2:]  # a context of one token has no spread
         with Downloads() as downloads:
             for layer, z in written.outputs.items():
                 seen_by_heads = linear(directions, readout.output_rows(layer).flatten(0, 1)).view(z.shape)

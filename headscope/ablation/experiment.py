@@ -8,18 +8,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from headscope.ablation.metrics import MetricLike, Reading, as_metric
-from headscope.batches.positions import chosen_positions
+from headscope.batches.positions import chosen_tokens, on_host
 from headscope.batches.reading import read_batch
-from headscope.batches.sequences import MicroBatch, micro_batches
+from headscope.batches.sequences import MicroBatch
 from headscope.core.devices import cpu_by_default
 from headscope.core.transfers import select, to_device
-from headscope.engine.forward import Runner
 from headscope.engine.provenance import provenance
 from headscope.engine.replay import Replay
+from headscope.engine.runner import Runner
+from headscope.models.anatomy import anatomy_of
 from headscope.models.loading import ModelLike
-from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
 
 
@@ -41,11 +42,11 @@ class Readings:
 
 class Experiment:
     def __init__(self, model: ModelLike, batch: Any, metric: MetricLike, at: Any, tokenizer: Any) -> None:
-        self.anatomy = anatomy = anatomy_of(model)
-        self.metric = as_metric(metric)
-        self.runner, self.vocabulary = Runner(anatomy), Vocabulary(anatomy, tokenizer)
-        self.replay = Replay(self.runner)
+        anatomy, self.metric = anatomy_of(model), as_metric(metric)
+        self.vocabulary = Vocabulary(anatomy, tokenizer)
         self.batch = read_batch(batch, self.vocabulary)
+        self.runner = Runner(anatomy, self.batch)
+        self.anatomy, self.replay = self.runner.anatomy, Replay(self.runner)
         self.metric.check(self.batch.rows, anatomy.vocabulary)
         if self.batch.unused_labels and self.metric.needs_answers:
             raise ValueError(
@@ -53,35 +54,31 @@ class Experiment:
                 "nothing is read; without them, every next token is read"
             )
 
-        self._answers = torch.full(self.batch.shape, -1)
-        for sequence in self.batch.sequences:
-            labels = sequence.ids if sequence.labels is None else sequence.labels.clamp(min=-1)
-            if not anatomy.predicts_masked:
-                self._answers[sequence.row, sequence.columns] = F.pad(labels[1:], (0, 1), value=-1)
-            elif sequence.labels is not None:
-                self._answers[sequence.row, sequence.columns] = labels
-        if anatomy.vocabulary and self._answers.max() >= anatomy.vocabulary:
-            raise ValueError(f"the label {int(self._answers.max())} is outside the vocabulary of {anatomy.name}")
-
-        real = self.batch.laid_out() >= 0
-        at = self.metric.default_at if at is None else at
-        self._chosen = real if at is None else chosen_positions("at", at, real)
-        if self.metric.needs_answers:
-            self._chosen = self._chosen & (self._answers >= 0)
-        self.count = int(self._chosen.sum())
+        self._at = on_host(self.metric.default_at if at is None else at)
+        every = [self._readings(micro) for micro in self.runner.micro_batches(self.batch)]
+        self._read = [s for each in every for s, n in zip(each.micro.sequences, each.chosen.any(1), strict=True) if n]
+        self.count = sum(len(each.rows) for each in every)
         if not self.count:
-            hint = (
-                "a masked language model needs `labels`" if anatomy.predicts_masked else "a last token has no next one"
-            )
-            raise ValueError(f"{self.metric.name} is read at no position" + f"; {hint}" * self.metric.needs_answers)
+            masked = self.runner.predicts_masked
+            hint = "; a masked language model needs `labels`" if masked else "; a last token has no next one"
+            raise ValueError(f"{self.metric.name} is read at no position{hint if self.metric.needs_answers else ''}")
+
+    def _readings(self, micro: MicroBatch) -> Readings:
+        labelled = torch.tensor([s.labels is not None for s in micro.sequences])[:, None]
+        labels = [s.ids if s.labels is None else s.labels.clamp(min=-1) for s in micro.sequences]
+        counted = labelled | micro.attended
+        answers = pad_sequence(labels, batch_first=True, padding_value=-1).where(counted, -1)
+        answers = answers.where(labelled, -1) if self.runner.predicts_masked else F.pad(answers, (-1, 1), value=-1)
+        if self.anatomy.vocabulary and answers.max() >= self.anatomy.vocabulary:
+            raise ValueError(f"the label {int(answers.max())} is outside the vocabulary of {self.anatomy.name}")
+        chosen = chosen_tokens("at", self._at, micro.layout) & counted
+        if self.metric.needs_answers:
+            chosen &= answers >= 0
+        return Readings(micro, chosen, *micro.places(chosen), answers[chosen])
 
     def readings(self) -> Iterator[Readings]:
         """Of each micro-batch. Sequences in which nothing is read are not run."""
-        read = (s for s in self.batch.sequences if self._chosen[s.row, s.columns].any())
-        for micro in micro_batches(read, self.anatomy):
-            chosen = micro.take(self._chosen) & micro.real
-            rows, columns = micro.places(chosen)
-            yield Readings(micro, chosen, rows, columns, self._answers[rows, columns])
+        return map(self._readings, self.runner.micro_batches(self.batch, self._read))
 
     def values(self, readings: Readings, finals: Tensor, clean: Tensor) -> Tensor:
         """The metric [variants, n], from the last block's outputs [variants, n, d]. `clean` is [n, d]."""
@@ -130,6 +127,6 @@ def evaluate(
     experiment = Experiment(model, batch, metric, at, tokenizer)
     values = torch.full(experiment.batch.shape, torch.nan, dtype=torch.float32)
     for readings in experiment.readings():
-        final = readings.of(experiment.replay.resume(readings.micro.inputs()))
+        final = readings.of(experiment.replay.resume(readings.micro.feed))
         values[readings.rows, readings.columns] = experiment.values(readings, final[None], final)[0]
     return values

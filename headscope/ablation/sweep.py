@@ -1,6 +1,5 @@
 """The exact effect of ablating each head, or each group of heads."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,17 +7,14 @@ import torch
 from torch import Tensor
 
 from headscope.ablation.effects import GroupEffects, HeadEffects, RemovalCurves
-from headscope.ablation.experiment import Experiment, Readings
+from headscope.ablation.experiment import Experiment
 from headscope.ablation.metrics import MetricLike
-from headscope.ablation.replacement import Replacement, replace_heads
-from headscope.ablation.spec import ablated_positions, head_mask, masked_layers
+from headscope.ablation.variants import Sweep
 from headscope.core.arguments import whole_number
 from headscope.core.devices import cpu_by_default
-from headscope.core.heads import Head, HeadLike, check_heads, rank_heads
+from headscope.core.heads import HeadLike, check_heads, rank_heads
 from headscope.core.progress import progress_bar
-from headscope.engine.forward import MODEL_LOCK
-from headscope.engine.projections import editing_heads, output_projections
-from headscope.engine.speedups import tokens_per_pass
+from headscope.engine.ablating import Ablation, every_head
 from headscope.models.loading import ModelLike
 
 
@@ -57,10 +53,10 @@ def ablation_sweep(
     if groups is not None:
         named = groups.items() if isinstance(groups, Mapping) else enumerate(groups)
         checked = {name: check_heads(group, *shape) for name, group in named}
-        clean, effects = _sweep(experiment, list(checked.values()), mode, reference, positions, progress)
+        clean, effects = _sweep(experiment, Ablation(list(checked.values()), mode, reference, positions), progress)
         return GroupEffects(checked, effects.float(), clean, experiment.info(**info))
-    swept = _all_heads(experiment) if heads is None else check_heads(heads, *shape)
-    clean, effects = _sweep(experiment, [[head] for head in swept], mode, reference, positions, progress)
+    swept = every_head(experiment.runner) if heads is None else check_heads(heads, *shape)
+    clean, effects = _sweep(experiment, Ablation([[head] for head in swept], mode, reference, positions), progress)
     effect = torch.full(shape, torch.nan, dtype=torch.float64)
     effect[tuple(torch.tensor(swept).T)] = effects
     return HeadEffects(effect, clean, experiment.info(**info))
@@ -88,7 +84,7 @@ def removal_curves(
     seeds; each orders all heads at random. The other arguments are those of `ablation_sweep`.
     """
     experiment = Experiment(model, batch, metric, at, tokenizer)
-    every, shape = _all_heads(experiment), (experiment.anatomy.layers, experiment.anatomy.heads)
+    every, shape = every_head(experiment.runner), (experiment.anatomy.layers, experiment.anatomy.heads)
     if isinstance(by, Tensor) and by.shape != shape:
         raise ValueError(f"by has shape {list(by.shape)}, but the model has {list(shape)} heads")
     ranked = rank_heads(by, len(every)) if isinstance(by, Tensor) else check_heads(by, *shape)
@@ -100,77 +96,24 @@ def removal_curves(
         shuffled = torch.randperm(len(every), generator=torch.Generator().manual_seed(whole_number("a seed", seed, 0)))
         orders.append([every[index] for index in shuffled.tolist()])
     groups = [order[:count] for order in orders for count in counts]
-    clean, effects = _sweep(experiment, groups, mode, reference, positions, progress)
+    clean, effects = _sweep(experiment, Ablation(groups, mode, reference, positions), progress)
     curves = (clean + effects).float().view(len(orders), -1)
     return RemovalCurves(counts, ranked[: max(counts)], curves[0], curves[1:], experiment.info(mode=mode))
 
 
-def _all_heads(experiment: Experiment) -> list[Head]:
-    layers = output_projections(experiment.anatomy)
-    return [Head(layer, head) for layer in layers for head in range(experiment.anatomy.heads)]
-
-
-def _sweep(
-    experiment: Experiment, groups: list[list[Head]], mode: str, reference: Any, positions: Any, progress: bool
-) -> tuple[float, Tensor]:
-    """The clean mean, and each group's effect on it."""
-    if not groups:
-        raise ValueError("there is nothing to sweep: name at least one head or group")
-    anatomy, replay = experiment.anatomy, experiment.replay
-    projections = output_projections(anatomy)
-    masks = torch.cat([head_mask(group, anatomy, projections) for group in groups])
-    where = ablated_positions(positions, experiment.batch)
-    layers = masked_layers(masks)
-    replacement = Replacement(mode, reference, layers, experiment.runner, experiment.vocabulary, experiment.batch)
-    by_first_layer = defaultdict(list)
-    for index, group in enumerate(groups):
-        if group:
-            by_first_layer[min(group).layer].append(index)
-
-    clean_sum, effects = 0.0, torch.zeros(len(groups), dtype=torch.float64)
-    total = experiment.count * sum(map(len, by_first_layer.values()))
-    with progress_bar("ablating heads", "positions", total, show=progress) as bar:
+def _sweep(experiment: Experiment, ablation: Ablation, progress: bool) -> tuple[float, Tensor]:
+    """The clean mean, and the effect on it of each group in `ablation.heads`."""
+    sweep = Sweep(experiment.replay, ablation, experiment.vocabulary, experiment.batch)
+    clean_sum, effects = 0.0, torch.zeros(len(ablation.heads), dtype=torch.float64)
+    with progress_bar("ablating heads", "positions", experiment.count * sweep.count, show=progress) as bar:
         for readings in experiment.readings():
-            micro = readings.micro
-            residuals = replay.residuals(micro.inputs())
-            clean_final = readings.of(residuals[-1])
-            clean = experiment.values(readings, clean_final[None], clean_final).double()
-            clean_sum += clean.sum().item()
-            replacements = replacement.on(micro)
-            resumable = replay.resumes_exactly(micro.inputs(), residuals)
-            at_once = max(tokens_per_pass(anatomy.device) * 5 // 4 // micro.ids.numel(), 1)
-            for layer, indices in by_first_layer.items():
-                start = layer if resumable else 0
-                for variants in torch.tensor(indices).tensor_split(-(-len(indices) // at_once)):
-                    chosen = masks[variants][:, None, None] & (
-                        True if where is None else micro.take(where)[..., None, None]
-                    )
-                    finals = _run_variants(experiment, readings, projections, chosen, replacements, start, residuals)
-                    effects[variants] += (experiment.values(readings, finals, clean_final) - clean).sum(1)
-                    bar.update(len(variants) * len(readings.rows))
+            latest = None
+            for groups, states, clean in sweep.run(readings.micro, torch.where(readings.chosen)):
+                if clean is not latest:
+                    latest, baseline = clean, experiment.values(readings, clean[None], clean).double()
+                if len(groups):
+                    effects[groups] += (experiment.values(readings, states, clean) - baseline).sum(1)
+                else:
+                    clean_sum += baseline.sum().item()
+                bar.update(len(groups) * len(readings.rows))
     return clean_sum / experiment.count, effects / experiment.count
-
-
-def _run_variants(
-    experiment: Experiment,
-    readings: Readings,
-    projections: dict[int, torch.nn.Module],
-    chosen: Tensor,
-    replacements: dict[int, Tensor],
-    start: int,
-    residuals: list[Tensor],
-) -> Tensor:
-    """One pass from block `start` on, with a copy of the micro-batch for each variant: [variants, n, d].
-
-    `chosen` broadcasts to [variants, b, t, layers, heads].
-    """
-    count = len(chosen)
-
-    def edit(layer: int, z: Tensor) -> Tensor:
-        return replace_heads(z.unflatten(0, (count, -1)), chosen[..., layer, :], replacements.get(layer)).flatten(0, 1)
-
-    inputs = {name: tensor.repeat(count, 1) for name, tensor in readings.micro.inputs().items()}
-    before = torch.cat([residuals[start - 1]] * count) if start else None
-    edited = {layer: projections[layer] for layer in masked_layers(chosen.flatten(0, 2))}
-    with MODEL_LOCK, editing_heads(edited, experiment.anatomy, edit):
-        return readings.of(experiment.replay.resume(inputs, start, before).unflatten(0, (count, -1)))

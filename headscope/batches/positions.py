@@ -1,12 +1,12 @@
-"""Choosing positions in a batch: by index among each row's real tokens, or by a mask over its columns."""
+"""Choosing tokens: by index among each row's real tokens, or by a mask over the columns of the batch."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from headscope.batches.layout import Layout
 from headscope.core.arguments import as_tensor, booleans, integers
-from headscope.engine.forward import IN_OUR_PASS
 
 
 def on_host(positions: Any) -> Any:
@@ -22,40 +22,45 @@ def column_mask(name: str, mask: Any, shape: tuple[int, ...]) -> Tensor:
     return mask.expand(shape)
 
 
-def indexed_columns(name: str, indices: Any, real: Tensor) -> Tensor:
-    """[B, Q]: the columns of the real tokens that an index, a list or a slice picks; -1 where a row is too short.
+def indexed_positions(name: str, indices: Any, lengths: Tensor) -> Tensor:
+    """[B, Q]: the positions that an index, a list or a slice picks in rows of these lengths [B, 1]; -1 for none.
 
     Short rows of a slice that counts from the end are aligned at its end, so that [:, -1] is the same token in all.
     """
-    lengths = real.sum(1, keepdim=True)
     if isinstance(indices, slice):
         rows = [torch.tensor(range(length)[indices], dtype=torch.long) for length in lengths.flatten().tolist()]
         side = "left" if (indices.start or 0) < 0 else "right"
-        picked = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
-    else:
-        picked = integers(name, indices).cpu()
-        if picked.dim() > 1:
-            raise ValueError(
-                f"{name} must be an index, a list of indices or a slice, not of shape {list(picked.shape)}"
-            )
-        picked = picked.reshape(1, -1) + lengths * (picked.reshape(1, -1) < 0)
-    exists = (picked >= 0) & (picked < lengths)
+        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
+    picked = _from_start(name, indices, lengths)
+    return picked.where((picked >= 0) & (picked < lengths), -1)
+
+
+def _from_start(name: str, indices: Any, lengths: Tensor) -> Tensor:
+    picked = integers(name, indices).cpu()
+    if picked.dim() > 1:
+        raise ValueError(f"{name} must be an index, a list of indices or a slice, not of shape {list(picked.shape)}")
+    return picked.reshape(1, -1) + lengths * (picked.reshape(1, -1) < 0)
+
+
+def indexed_columns(name: str, indices: Any, real: Tensor) -> Tensor:
+    """`indexed_positions`, as columns of a batch whose real tokens are `real` [B, T]."""
+    picked = indexed_positions(name, indices, real.sum(1, keepdim=True))
     columns = torch.argsort(~real, dim=1, stable=True)  # the real ones first
-    return columns.take_along_dim(picked * exists, 1).where(exists, -1)
+    return columns.take_along_dim(picked.clamp(min=0), 1).where(picked >= 0, -1)
 
 
 def is_mask(positions: Any) -> bool:
-    if isinstance(positions, slice):
+    if positions is None or isinstance(positions, slice):
         return False
     tensor = as_tensor("positions", positions)
     return tensor.dtype is torch.bool or tensor.dim() == 2
 
 
-def refuse_ambiguous(name: str, positions: Any, real: Tensor) -> None:
+def refuse_ambiguous(name: str, positions: Any, shape: tuple[int, int]) -> None:
     """Indices apply to every row. Some look as if they were meant otherwise."""
-    if is_mask(positions) or isinstance(positions, slice) or IN_OUR_PASS.get():  # there the shape is not the caller's
+    if is_mask(positions) or isinstance(positions, slice):
         return
-    indices, (rows, width) = as_tensor(name, positions), real.shape
+    indices, (rows, width) = as_tensor(name, positions), shape
     if indices.shape == (width,) and width > 2 and ((indices == 0) | (indices == 1)).all():
         raise ValueError(f"{name} looks like a mask of 0 and 1; pass a mask as booleans, with .bool()")
     if indices.shape == (rows,) and rows > 1 and hasattr(positions, "tolist") and (indices.diff() != 1).any():
@@ -65,10 +70,45 @@ def refuse_ambiguous(name: str, positions: Any, real: Tensor) -> None:
         )
 
 
-def chosen_positions(name: str, positions: Any, real: Tensor) -> Tensor:
-    """[B, T] booleans, from indices, a slice or a mask. Padding is never chosen."""
-    refuse_ambiguous(name, positions, real)
+def rows_of(name: str, count: int, layout: Layout) -> Tensor:
+    """[b]: the row that each sequence of a pass has in something with `count` rows, which must be the batch's."""
+    if layout.rows is None:
+        raise ValueError(f"{name} follows the rows of a batch, and this call runs prompts that are not in one")
+    rows = layout.shape[0] if layout.shape else max(count, int(layout.rows.max()) + 1)
+    if rows != count:
+        raise ValueError(f"{name} has {count} rows, but the batch has {rows}{'' if layout.shape else ' or more'}")
+    return layout.rows
+
+
+def chosen_tokens(name: str, positions: Any, layout: Layout) -> Tensor:
+    """[b, t] booleans, from None (all tokens), indices, a slice or a mask. Padding is never chosen.
+
+    Negative numbers count from the end of the prompt. Other numbers, and a slice with no stop, reach past it.
+    """
+    at, lengths, real = layout.positions, layout.lengths, layout.positions >= 0
+    if positions is None:
+        return real
     if is_mask(positions):
-        return column_mask(name, positions, real.shape) & real
-    columns = indexed_columns(name, positions, real)
-    return real.new_zeros(len(real), real.shape[1] + 1).scatter(1, columns + 1, True)[:, 1:]
+        mask = as_tensor(name, positions)
+        rows = rows_of(name, layout.shape[0] if layout.shape else len(mask), layout) if mask.dim() > 1 else None
+        if layout.columns is None:
+            rows_of(name, 1, layout)
+        assert layout.columns is not None
+        mask = column_mask(name, mask, layout.shape or (len(mask) if mask.dim() > 1 else 1, mask.shape[-1]))
+        inside = real & (layout.columns < mask.shape[1])
+        return mask[0 if rows is None else rows[:, None], layout.columns * inside] & inside
+    if isinstance(positions, slice):
+        step = positions.indices(0)[2]
+        start, stop = (n if n is None else n + lengths * (n < 0) for n in (positions.start, positions.stop))
+        if step > 0:
+            start = 0 if start is None else start.clamp(min=0)
+            inside = (at >= start) & (True if stop is None else at < stop)
+        else:
+            start = lengths - 1 if start is None else start.minimum(lengths - 1)
+            inside = (at <= start) & (True if stop is None else at > stop)
+        return real & inside & ((at - start) % step == 0)
+    if layout.shape and not layout.is_reference:
+        refuse_ambiguous(name, positions, layout.shape)
+    beyond = int(at.max()) + 1
+    picked = _from_start(name, positions, lengths).clamp(-1, beyond) + 1
+    return real & real.new_zeros(len(at), beyond + 2).scatter_(1, picked, True).gather(1, at + 1)

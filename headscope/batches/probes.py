@@ -9,8 +9,8 @@ from torch import Tensor
 
 from headscope.core.arguments import whole_number
 from headscope.core.devices import cpu_by_default
+from headscope.models.anatomy import anatomy_of
 from headscope.models.loading import ModelLike
-from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
 
 _DEFAULT_LENGTH = 50

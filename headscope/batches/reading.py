@@ -1,8 +1,10 @@
 """Reading and checking a batch in any of its forms: ids, lists, text, mappings, or a stream of those."""
 
 import dataclasses
+import itertools
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from headscope.batches.extras import extras_of, other_keys
 from headscope.batches.padding import PaddingCheck, unpadded_labels
 from headscope.batches.probes import make_probe
 from headscope.batches.sequences import Batch, TokenSequence, join
@@ -52,6 +55,13 @@ def read_batches(batch: Any, vocabulary: Vocabulary) -> Iterator[Batch]:
 
 def read_batch(batch: Any, vocabulary: Vocabulary) -> Batch:
     return join(read_batches(batch, vocabulary))
+
+
+def first_and_all(batch: Any, vocabulary: Vocabulary) -> tuple[Batch, Iterator[Batch]]:
+    """The first part of a stream, and all its parts."""
+    parts = read_batches(batch, vocabulary)
+    first = next(parts)
+    return first, itertools.chain([first], parts)
 
 
 def _is_texts(value: Any) -> bool:
@@ -188,15 +198,27 @@ def _split(
     if fields.get(f"{prefix}attention_mask") is None:
         check(ids, first_row, prefix)
     sequences = []
-    others = map(beside_ids, ("attention_mask", "position_ids", "token_type_ids"))
+    beside = map(beside_ids, ("attention_mask", "position_ids", "token_type_ids"))
     # Labels of another shape are those of a classifier or a decoder.
     per_token = vocabulary.anatomy.stack is None and _fits(fields.get("labels"), ids)
     labels = beside_ids("labels") if per_token else [None] * len(ids)
-    for row, (row_ids, mask, positions, *extras) in enumerate(zip(ids, *others, labels, strict=True), first_row):
-        columns = torch.arange(len(row_ids)) if mask is None else mask.nonzero()[:, 0]
-        for part in _unpack(columns, positions, row) if len(columns) else ():
-            types, part_labels = (x if x is None else x[part] for x in extras)
-            sequences.append(TokenSequence(row_ids[part], row, part, types, part_labels))
+    others = {} if prefix else other_keys(fields, len(ids), one_example=_depth(fields["input_ids"]) == 1)
+    for index, (row_ids, mask, positions, types, row_labels) in enumerate(zip(ids, *beside, labels, strict=True)):
+        if not len(columns := torch.arange(len(row_ids)) if mask is None else mask.nonzero()[:, 0]):
+            continue
+        extras = extras_of(others, index, len(row_ids)) | {"position_ids": positions, "token_type_ids": types}
+        parts, before = _unpack(columns, positions, first_row + index), 0
+        if positions is not None and len(parts) == 1 and positions[columns[-1]] - positions[columns[0]] >= len(columns):
+            # Masked tokens that keep their positions are run, as in the model's own pass.
+            parts, extras["attention_mask"] = (torch.arange(int(columns[0]), int(columns[-1]) + 1),), mask
+        total = sum(map(len, parts))
+        for part in parts:
+            own = {name: x[part] if isinstance(x, Tensor) else x for name, x in extras.items() if x is not None}
+            part_labels, after = None if row_labels is None else row_labels[part], total - before - len(part)
+            sequences.append(
+                TokenSequence(row_ids[part], first_row + index, part, part_labels, own, others=(before, after))
+            )
+            before += len(part)
     _check_limits(sequences, vocabulary)
     unused_labels = not per_token and fields.get("labels") is not None
     return Batch(sequences, len(ids), max(map(len, ids), default=0), unused_labels=unused_labels)
@@ -213,8 +235,9 @@ def _unpack(columns: Tensor, positions: Tensor | None, row: int) -> tuple[Tensor
         return (columns,)
     positions = positions[columns]
     starts = positions != F.pad(positions[:-1] + 1, (1, 0), value=-1)
-    if positions[starts].any():
-        raise ValueError(f"position_ids of row {row} must count up by 1, from 0 in each sequence; or leave them out")
+    starts[0] = True
+    if positions[starts][1:].any():
+        raise ValueError(f"position_ids of row {row} must count up by 1, or return to 0; or leave them out")
     return columns.tensor_split(starts.nonzero()[1:, 0])
 
 
@@ -231,7 +254,9 @@ def _check_limits(sequences: list[TokenSequence], vocabulary: Vocabulary) -> Non
     vocabulary.check(torch.cat([sequence.ids for sequence in sequences]))
     if kinds := getattr(anatomy.config, "type_vocab_size", None):
         for sequence in sequences:
-            if (types := sequence.token_types) is not None and not 0 <= types.min() <= types.max() < kinds:
+            if (
+                types := sequence.extras.get("token_type_ids")
+            ) is not None and not 0 <= types.min() <= types.max() < kinds:
                 raise ValueError(f"token_type_ids of row {sequence.row} must be 0 to {kinds - 1} for {anatomy.name}")
 
 
@@ -244,6 +269,9 @@ def _with_decoder(
         raise ValueError("packed rows cannot be paired with a decoder's; pass one sequence per row")
 
     def shifted(ids: Tensor) -> Tensor:
+        if own := getattr(vocabulary.anatomy.model, "prepare_decoder_input_ids_from_labels", None):
+            with suppress(ValueError, AttributeError):  # its config names no token to start with
+                return own(ids[None])[0]  # mBART starts with the last label
         return F.pad(ids[:-1], (1, 0), value=vocabulary.decoder_start)
 
     if fields.get("decoder_input_ids") is None and fields.get("labels") is not None:

@@ -1,19 +1,22 @@
 """Sequences of real tokens, each of which knows where it stood in the caller's batch."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+import numbers
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from headscope.core.arguments import whole_number
-from headscope.engine.speedups import tokens_per_pass
-from headscope.models.structure import Anatomy
+from headscope.batches.layout import Feed, Layout
+from headscope.core.caching import cached
 
 _POOL_PASSES = 64  # a stream is sorted by length this many passes' worth at a time
 _POOL_SEQUENCES = 4096
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -21,19 +24,30 @@ class TokenSequence:
     ids: Tensor  # [n]
     row: int  # counted through all batches of a stream
     columns: Tensor  # [n]
-    token_types: Tensor | None = None
     labels: Tensor | None = None
+    # The batch's other keys. A tensor has a value for each token, and a list the row's one value; all else is shared.
+    extras: dict[str, Any] = field(default_factory=dict)
     source: "TokenSequence | None" = None  # what the encoder reads, where these ids go to a decoder
+    others: tuple[int, int] = (0, 0)  # how many tokens stand before it and after it in a packed row
 
     def __len__(self) -> int:
         return self.ids.shape[0]
 
     @property
-    def prompt(self) -> Tensor:
-        """[n] booleans: the tokens before the first label. Where at most a BOS is unlabelled there, all tokens."""
-        if self.labels is None or (self.labels[:2] >= 0).any():
-            return torch.ones(len(self), dtype=torch.bool)
-        return (self.labels >= 0).cumsum(0) == 0
+    def row_length(self) -> int:
+        return len(self) + sum(self.others)
+
+    @property
+    def unlabelled(self) -> int:
+        """The tokens of its row before its first label. Where at most a BOS is unlabelled, all of them."""
+        labelled = [] if self.labels is None else (self.labels >= 0).nonzero()[:1, 0].tolist()
+        return self.others[0] + labelled[0] if labelled and labelled[0] > 1 else self.row_length
+
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """Sequences can share a pass if this is equal."""
+        kinds = ((name, type(x) if isinstance(x, Tensor | list) else repr(x)) for name, x in self.extras.items())
+        return (*kinds, self.source and self.source.form)
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,12 @@ class Batch:
     @property
     def shape(self) -> tuple[int, int]:
         return self.rows, self.width
+
+    @cached
+    def lengths(self) -> Tensor:
+        """[rows]: the real tokens in each."""
+        by_row = {sequence.row: sequence.row_length for sequence in self.sequences}
+        return torch.tensor([by_row.get(row, 0) for row in range(self.rows)])
 
     def laid_out(self, *, source: bool = False) -> Tensor:
         """The ids [rows, width], with -1 for padding."""
@@ -72,44 +92,63 @@ class MicroBatch:
     """Sequences that share one pass, padded on the right: b of them, in t columns."""
 
     sequences: list[TokenSequence]
+    shape: tuple[int, int] | None = None  # of the caller's batch; None for a stream
+    source_width: int = 0
+    is_reference: bool = False
 
-    @cached_property
+    @cached
     def ids(self) -> Tensor:
         return pad_sequence([s.ids for s in self.sequences], batch_first=True)
 
-    @cached_property
+    @cached
     def columns(self) -> Tensor:
         """[b, t]: each token's column in the caller's batch; -1 for padding."""
         return pad_sequence([s.columns for s in self.sequences], batch_first=True, padding_value=-1)
 
-    @cached_property
+    @cached
     def rows(self) -> Tensor:
         return torch.tensor([s.row for s in self.sequences])
 
-    @cached_property
+    @cached
     def real(self) -> Tensor:
         return self.columns >= 0
 
-    @cached_property
+    @cached
+    def attended(self) -> Tensor:
+        """[b, t]: `real`, less any tokens that keep their position but are masked."""
+        return self._extras["attention_mask"].bool() if "attention_mask" in self._extras else self.real
+
+    @cached
     def source(self) -> "MicroBatch | None":
-        sources = [s.source for s in self.sequences if s.source]
-        return MicroBatch(sources) if sources else None
+        sources, shape = (
+            [s.source for s in self.sequences if s.source],
+            self.shape and (self.shape[0], self.source_width),
+        )
+        return MicroBatch(sources, shape, is_reference=self.is_reference) if sources else None
 
     @property
     def tokens(self) -> int:
         return sum(map(len, self.sequences))
 
-    def inputs(self) -> dict[str, Tensor]:
-        """A transformers model's keyword arguments."""
-        inputs = {"input_ids": self.ids, "attention_mask": self.real.long()}
-        if self.source:
-            return self.source.inputs() | {f"decoder_{name}": tensor for name, tensor in inputs.items()}
-        if any(s.token_types is not None for s in self.sequences):
-            types = [s.ids * 0 if s.token_types is None else s.token_types for s in self.sequences]
-            inputs["token_type_ids"] = pad_sequence(types, batch_first=True)
-        if any(s.labels is not None for s in self.sequences):
-            inputs["prompt_mask"] = pad_sequence([s.prompt for s in self.sequences], batch_first=True)
-        return inputs
+    @cached
+    def _extras(self) -> dict[str, Any]:
+        return {name: _collated([s.extras[name] for s in self.sequences]) for name in self.sequences[0].extras}
+
+    @cached
+    def layout(self) -> Layout:
+        before, lengths, unlabelled = torch.tensor(
+            [(s.others[0], s.row_length, s.unlabelled) for s in self.sequences]
+        ).split(1, 1)
+        positions = (before + torch.arange(self.ids.shape[1])).where(self.real, -1)
+        return Layout(positions, lengths, self.rows, self.columns, self.shape, unlabelled, self.is_reference)
+
+    @property
+    def feed(self) -> Feed:
+        inputs = {"input_ids": self.ids, "attention_mask": self.real.long(), **self._extras}
+        if not self.source:
+            return Feed(inputs, self.layout)
+        decoder = {f"decoder_{name}": value for name, value in inputs.items()}
+        return Feed(self.source.feed.inputs | decoder, self.layout, self.source.layout)
 
     def take(self, laid_out: Tensor) -> Tensor:
         """[b, t, ...] from [rows, width, ...] in the caller's layout. Padding gets an arbitrary value."""
@@ -124,37 +163,58 @@ class MicroBatch:
         return torch.searchsorted(self.columns.where(self.real, 2**40), columns.long().contiguous()).int()
 
 
-def micro_batches(
-    sequences: Iterable[TokenSequence], anatomy: Anatomy, pass_tokens: int | None = None
-) -> Iterator[MicroBatch]:
-    """Groups sequences of like length, in bounded memory. A sequence is never split."""
-    pass_tokens = tokens_per_pass(anatomy.device) if pass_tokens is None else whole_number("pass_tokens", pass_tokens)
-    pool: list[TokenSequence] = []
-    tokens = 0
-    for sequence in sequences:
-        pool.append(sequence)
-        tokens += _size(sequence)
-        if tokens >= _POOL_PASSES * pass_tokens or len(pool) >= _POOL_SEQUENCES:
-            yield from _group(pool, pass_tokens, anatomy.equal_lengths)
-            pool, tokens = [], 0
-    yield from _group(pool, pass_tokens, anatomy.equal_lengths)
+def _collated(values: list[Any]) -> Any:
+    if isinstance(values[0], Tensor):
+        return pad_sequence(values, batch_first=True)
+    if not isinstance(values[0], list):
+        return values[0]
+    items = [item for (item,) in values]
+    return torch.stack(list(map(torch.as_tensor, items))) if isinstance(items[0], Tensor | numbers.Number) else items
 
 
-def _size(sequence: TokenSequence) -> int:
-    return len(sequence) + len(sequence.source or ())
+def tokens_per_pass(device: torch.device) -> int:
+    """On a CPU, the activations of about 1,024 tokens stay in cache; a GPU needs more to be busy."""
+    return 1024 if device.type == "cpu" else 16384
 
 
-def _group(pool: list[TokenSequence], pass_tokens: int, equal_lengths: bool) -> Iterator[MicroBatch]:
-    group: list[TokenSequence] = []
+def pack(
+    items: Iterable[Item], size: Callable[[Item], tuple[int, ...]], pass_tokens: int, can_pad: Callable[[], bool]
+) -> Iterator[list[Item]]:
+    """Groups items of like size, a pass's worth at a time. An item's size is its length in each stack."""
+    group: list[Item] = []
     padding = 0
-    for sequence in sorted(pool, key=_size, reverse=True):
+    for item in sorted(items, key=lambda item: (sum(size(item)), size(item)), reverse=True):
         if group:
-            width = _size(group[0])
-            padding += width - _size(sequence)
+            width, pads = sum(size(group[0])), size(item) != size(group[0])
+            padding += width - sum(size(item))
             # Padding is wasted work, but so is a pass of few tokens, which reads all the weights for little.
-            if (len(group) + 1) * width > pass_tokens or padding > (0 if equal_lengths else pass_tokens // 16):
-                yield MicroBatch(group)
+            if (len(group) + 1) * width > pass_tokens or padding > pass_tokens // 16 or (pads and not can_pad()):
+                yield group
                 group, padding = [], 0
-        group.append(sequence)
+        group.append(item)
     if group:
-        yield MicroBatch(group)
+        yield group
+
+
+def pack_sequences(
+    sequences: Iterable[TokenSequence], pass_tokens: int, can_pad: Callable[[], bool]
+) -> Iterator[list[TokenSequence]]:
+    """`pack`, in bounded memory. A sequence is never split."""
+
+    def size(sequence: TokenSequence) -> tuple[int, int]:
+        return len(sequence), len(sequence.source or ())
+
+    pools: dict[Any, list[TokenSequence]] = defaultdict(list)
+    tokens = count = 0
+    for sequence in sequences:
+        pools[sequence.form].append(sequence)
+        tokens, count = tokens + sum(size(sequence)), count + 1
+        if tokens >= _POOL_PASSES * pass_tokens or count >= _POOL_SEQUENCES:
+            yield from (group for pool in pools.values() for group in pack(pool, size, pass_tokens, can_pad))
+            pools, tokens, count = defaultdict(list), 0, 0
+    yield from (group for pool in pools.values() for group in pack(pool, size, pass_tokens, can_pad))
+
+
+def layouts(batch: Batch) -> Iterator[Layout]:
+    """All of the batch's tokens, with little padding."""
+    return (MicroBatch(group, batch.shape).layout for group in pack_sequences(batch.sequences, 2**16, lambda: True))

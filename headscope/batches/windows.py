@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from headscope.core.arguments import whole_number
+from headscope.models.anatomy import anatomy_of
 from headscope.models.loading import ModelLike
-from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
 
 _DEFAULT_WINDOW = 2048  # for a model that states no context length

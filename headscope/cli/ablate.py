@@ -22,12 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from headscope.models.survey import anatomy_of
+    from headscope.engine.runner import Runner
+    from headscope.models.anatomy import anatomy_of
 
     texts = options.read_texts(args)
     model = options.load_model(args)
     anatomy = anatomy_of(model)
-    if anatomy.predicts_masked and args.metric != "kl":
+    if args.metric != "kl" and Runner(anatomy).predicts_masked:
         raise ValueError(f"{anatomy.name} predicts masked tokens, and text has no labels for them; use --metric kl")
     windows = None if texts is None else headscope.Windows(model, texts, args.window)
     settings = {"metric": args.metric, "mode": args.mode}

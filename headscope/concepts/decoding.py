@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from headscope.concepts.neighbours import Decodability, knn_decodability
-from headscope.concepts.states import Layers, Probe, check_layers
+from headscope.concepts.states import Probe
 from headscope.core.devices import cpu_by_default
+from headscope.core.layers import Layers, check_layers
 from headscope.core.result import frame
 from headscope.engine.provenance import provenance
-from headscope.engine.residuals import block_anatomy
+from headscope.models.anatomy import block_anatomy
 from headscope.models.loading import ModelLike
 
 if TYPE_CHECKING:

@@ -1,138 +1,127 @@
 """Residual states at chosen layers and tokens. Nothing else is stored, and a pass ends at the last of the layers."""
 
-import numbers
 from collections.abc import Iterable, Iterator
-from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from headscope.batches.positions import column_mask, indexed_columns, is_mask, refuse_ambiguous
+from headscope.batches.layout import Feed, Layout
+from headscope.batches.positions import chosen_tokens, indexed_positions, is_mask, refuse_ambiguous
 from headscope.batches.reading import read_batch
-from headscope.batches.sequences import MicroBatch, micro_batches
+from headscope.batches.sequences import MicroBatch, layouts, tokens_per_pass
 from headscope.core.arguments import check_fits
 from headscope.core.devices import cpu_by_default
+from headscope.core.layers import Layers, check_layers
 from headscope.core.progress import progress_bar
 from headscope.core.transfers import Downloads, select
-from headscope.engine.forward import Inputs, Runner
-from headscope.engine.residuals import block_anatomy, read_stream
-from headscope.engine.speedups import tokens_per_pass
+from headscope.engine.edits import StopPass, stream_edit
+from headscope.engine.runner import Runner
+from headscope.models.anatomy import block_anatomy
 from headscope.models.loading import ModelLike
 from headscope.models.structure import Anatomy
 from headscope.models.tokens import Vocabulary
 
-Layers = int | slice | Iterable[int] | None
 Places = tuple[Tensor, Tensor]  # rows and columns of one pass
-
-
-def check_layers(layers: Any, count: int) -> list[int]:
-    """In the given order. Negative ones count from the end."""
-    if layers is None or isinstance(layers, slice):
-        layers = range(count)[layers or slice(None)]
-    layers = layers.tolist() if hasattr(layers, "tolist") else layers
-    listed = list(layers) if isinstance(layers, Iterable) else [layers]
-    if not all(isinstance(layer, numbers.Integral) and not isinstance(layer, bool) for layer in listed):
-        raise TypeError(f"layers must be whole numbers, not {layers!r}")
-    if not listed or not all(-count <= layer < count for layer in listed):
-        raise ValueError(f"the model has layers 0 to {count - 1}; choose among those, not {listed}")
-    return [int(layer) % count for layer in listed]
-
-
-def one_layer(layer: Any, count: int) -> int:
-    if layer is None or isinstance(layer, slice) or len(chosen := check_layers(layer, count)) > 1:
-        raise TypeError(f"layer must be one whole number, not {layer!r}")
-    return chosen[0]
+_ROW = 2**32  # row * _ROW + position names a token
 
 
 class Probe:
     """A batch, and the tokens at which it is read. `shape` is that of the result, without layers and width."""
 
     def __init__(self, anatomy: Anatomy, batch: Any, at: Any, tokenizer: Any) -> None:
-        self.anatomy, self.runner, self.vocabulary = anatomy, Runner(anatomy), Vocabulary(anatomy, tokenizer)
-        self._vectors = batch if anatomy.config is None and isinstance(batch, Tensor) and batch.dim() > 2 else None
         if batch is None:
             raise TypeError("pass your prompts as the batch, not None")
+        self.vocabulary = Vocabulary(anatomy, tokenizer)
+        self._vectors = batch if anatomy.config is None and isinstance(batch, Tensor) and batch.dim() > 2 else None
         if self._vectors is None:
             self.batch = read_batch(batch, self.vocabulary)
-            real = self.batch.laid_out() >= 0
+            self.runner, shape, lengths = Runner(anatomy, self.batch), self.batch.shape, self.batch.lengths
         else:
-            real = torch.ones(self._vectors.shape[:2], dtype=torch.bool)
+            shape = (len(self._vectors), self._vectors.shape[1])
+            self.runner, lengths = Runner(anatomy), torch.full(shape[:1], shape[1])
+            self._layout = Layout.of_prompt(torch.ones(shape, dtype=torch.bool))
+        self.anatomy, self._prompts = self.runner.anatomy, shape[0]
 
-        refuse_ambiguous("at", at, real)
+        refuse_ambiguous("at", at, shape)
         if is_mask(at):
-            self._rows, self._columns = (column_mask("at", at, real.shape) & real).nonzero().unbind(1)
-            self.shape: tuple[int, ...] = (len(self._rows),)
+            parts = layouts(self.batch) if self._vectors is None else [self._layout]
+            tokens = torch.cat([_tokens(layout)[chosen_tokens("at", at, layout)] for layout in parts]).sort().values
+            self.shape: tuple[int, ...] = (len(tokens),)
         else:
-            columns = indexed_columns("at", at, real)
-            if (columns < 0).any():
-                row = int((columns < 0).any(1).nonzero()[0])
+            positions = indexed_positions("at", at, lengths[:, None])
+            for row in (positions < 0).any(1).nonzero()[:1, 0]:
                 raise ValueError(
-                    f"row {row} has {int(real[row].sum())} tokens, too few for at={at!r}; "
+                    f"row {row} has {lengths[row]} tokens, too few for at={at!r}; "
                     "for rows that differ, give a mask [batch, length]"
                 )
-            self._rows, self._columns = torch.arange(len(real)).repeat_interleave(columns.shape[1]), columns.flatten()
+            tokens = (torch.arange(shape[0])[:, None] * _ROW + positions).flatten()
             single = not isinstance(at, slice) and torch.as_tensor(at).dim() == 0
-            self.shape = (len(real),) if single else tuple(columns.shape)
-        self.count = len(self._rows)
+            self.shape = shape[:1] if single else tuple(positions.shape)
+        self.count, self._rows = len(tokens), tokens // _ROW
         if not self.count:
             raise ValueError("at picks no real token of the batch")
-        # A token that is asked for twice is read into one slot, and copied to the other.
-        self._slots = torch.full(real.shape, -1)
-        self._slots[self._rows, self._columns] = torch.arange(self.count)
+        self._distinct, self._order = tokens.unique(return_inverse=True)  # one that is asked for twice is read once
 
-    def passes(self) -> Iterator[tuple[MicroBatch | None, Inputs, Places, Tensor]]:
-        """Each pass's sequences and inputs, the places to read in it, and their slots among the `count`."""
+    def places(self, layout: Layout) -> tuple[Places, Tensor]:
+        """The places to read in a pass, and their slots in what `allocate` gives."""
+        tokens = _tokens(layout)
+        slots = torch.searchsorted(self._distinct, tokens).clamp(max=len(self._distinct) - 1)
+        rows, columns = torch.where((self._distinct[slots] == tokens) & (layout.positions >= 0))
+        return (rows, columns), slots[rows, columns]
+
+    def micro_batches(self) -> Iterator[MicroBatch]:
+        read = set(self._rows.tolist())
+        return self.runner.micro_batches(self.batch, [s for s in self.batch.sequences if s.row in read])
+
+    def _feeds(self) -> Iterator[Feed]:
         if self._vectors is None:
-            read = (s for s in self.batch.sequences if (self._slots[s.row, s.columns] >= 0).any())
-            for micro in micro_batches(read, self.anatomy):
-                yield micro, micro.inputs(), *_places(micro.take(self._slots).where(micro.real, -1))
-        else:
-            size = max(tokens_per_pass(self.anatomy.device) * 8 // self._vectors.shape[1], 1)  # such models are small
-            for vectors, slots in zip(self._vectors.split(size), self._slots.split(size), strict=True):
-                yield None, {"input_ids": vectors}, *_places(slots)
+            yield from (micro.feed for micro in self.micro_batches())
+            return
+        size = max(tokens_per_pass(self.anatomy.device) * 8 // self._vectors.shape[1], 1)  # such models are small
+        for first in range(0, self._prompts, size):
+            rows = slice(first, first + size)
+            yield Feed({"input_ids": self._vectors[rows]}, self._layout.changed(itemgetter(rows)))
 
-    def run(self, inputs: Inputs) -> None:
-        if self.anatomy.heads:
-            self.runner.forward(inputs)
-        else:  # a user's own module, whose attention nobody has looked at
-            with torch.no_grad():
-                self.runner.forward_with_gradients(inputs)
-
-    def room(self, count: int, width: int, way_out: str) -> Tensor:
-        check_fits(f"{count} x {self.count:,} states of width {width}", 4 * count * self.count * width, way_out)
-        return torch.empty(count, self.count, width, dtype=torch.float32)
+    def allocate(self, count: int, width: int, hint: str) -> Tensor:
+        check_fits(f"{count} x {self.count:,} states of width {width}", 4 * count * self.count * width, hint)
+        return torch.empty(count, len(self._distinct), width, dtype=torch.float32)
 
     def states(self, layers: list[int], progress: bool) -> Tensor:
         """[layers, count, width]."""
-        states = None
+        states, unread = None, set[int]()
 
-        def keep(places: Places, slots: Tensor, layer: int, stream: Tensor) -> None:
+        def keep(layer: int, stream: Tensor, _: Layout) -> None:
             nonlocal states
             if states is None:
-                states = self.room(len(layers), stream.shape[2], "choose fewer with layers= and at=")
+                states = self.allocate(len(layers), stream.shape[2], "choose fewer with layers= and at=")
             for index in (index for index, asked in enumerate(layers) if asked == layer):
                 downloads.store(states[index], slots, select(stream, places))
+            unread.discard(layer)
+            if not unread:
+                raise StopPass
 
         with progress_bar("reading states", "tokens", self.count, show=progress) as bar, Downloads() as downloads:
-            for _, inputs, places, slots in self.passes():
-                shape = tuple(inputs.get("decoder_input_ids", inputs["input_ids"]).shape[:2])
-                read_stream(self.anatomy, layers, shape, partial(keep, places, slots), partial(self.run, inputs))
+            for feed in self._feeds():
+                (places, slots), unread = self.places(feed.layout), set(layers)
+                self.runner.run(feed, [stream_edit(self.anatomy, set(layers), keep, only_reads=True)])
+                if unread:
+                    raise ValueError(f"{self.anatomy.name} never called its block {min(unread)}")
                 bar.update(len(slots))
         assert states is not None
         return self.in_order(states)
 
     def in_order(self, states: Tensor) -> Tensor:
-        """The states [..., count, width] with those filled in that were asked for twice."""
-        slots = self._slots[self._rows, self._columns]
-        return states if torch.equal(slots, torch.arange(self.count)) else states[:, slots]
+        """[..., count, width] in the order asked for, from what `allocate` gave."""
+        return states if torch.equal(self._order, torch.arange(self.count)) else states[:, self._order]
 
     def check_labels(self, labels: Any) -> tuple[list[Any], Tensor | None]:
         """One for each state, from one for each row or for each state; and in the first case each state's row."""
         if isinstance(labels, str) or not isinstance(labels, Iterable):
             raise TypeError(f"labels must be a list with one label for each prompt, not {labels!r}")
         names = labels.tolist() if hasattr(labels, "tolist") else list(labels)
-        if len(names) == len(self._slots):
+        if len(names) == self._prompts:
             if len(names) == self.count != self._rows.unique().numel():
                 raise ValueError(
                     f"at picks {self.count} tokens unevenly from {self.count} prompts, so the labels could belong to "
@@ -140,14 +129,14 @@ class Probe:
                 )
             return [names[row] for row in self._rows.tolist()], self._rows
         if len(names) != self.count:
-            states = f" (or one for each of the {self.count} states)" * (self.count != len(self._slots))
-            raise ValueError(f"there are {len(names)} labels for {len(self._slots)} prompts; give one each{states}")
+            states = f" (or one for each of the {self.count} states)" * (self.count != self._prompts)
+            raise ValueError(f"there are {len(names)} labels for {self._prompts} prompts; give one each{states}")
         return names, None
 
 
-def _places(slots: Tensor) -> tuple[Places, Tensor]:
-    rows, columns = (slots >= 0).nonzero().unbind(1)
-    return (rows, columns), slots[rows, columns]
+def _tokens(layout: Layout) -> Tensor:
+    assert layout.rows is not None
+    return layout.rows[:, None] * _ROW + layout.positions
 
 
 @cpu_by_default

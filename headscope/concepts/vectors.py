@@ -1,20 +1,22 @@
 """Task vectors: a task's mean residual state, and patching one into the model's own forward pass."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from headscope.batches.positions import chosen_positions, is_mask, on_host
-from headscope.concepts.states import Probe, one_layer
+from headscope.batches.layout import Layout
+from headscope.batches.positions import chosen_tokens, indexed_positions, is_mask, on_host, rows_of
+from headscope.concepts.states import Probe
 from headscope.core.arguments import as_tensor
 from headscope.core.devices import cpu_by_default, public_block
-from headscope.core.transfers import to_device
-from headscope.engine.forward import IN_OUR_PASS
-from headscope.engine.patching import digest, under_edit
-from headscope.engine.residuals import block_anatomy, editing_stream
-from headscope.engine.steps import BEFORE_LABELS, Step, following_steps
+from headscope.core.layers import one_layer
+from headscope.core.transfers import select, to_device
+from headscope.engine.edits import digest, stream_edit
+from headscope.engine.in_force import editing
+from headscope.models.anatomy import block_anatomy
 from headscope.models.loading import ModelLike
 
 
@@ -53,8 +55,8 @@ def patch_task_vector(
 ) -> Iterator[None]:
     """Within the block, the residual state after that block is replaced by `vector` at the prompt's last token.
 
-    It applies to your own forward and `generate`, and to headscope's calls. Tokens that `generate` adds through its
-    cache are left alone, as are the answers in `tasks.evaluate`, and in a labelled batch that headscope reads.
+    It holds in this thread, for your own forward and `generate`, and for headscope's calls. Generated tokens come
+    after the prompt, as do the answers in `tasks.evaluate` and in a labelled batch that headscope reads.
 
     Args:
         vector: [width], or [B, width] with one for each row.
@@ -66,26 +68,27 @@ def patch_task_vector(
     layer, vectors = one_layer(layer, anatomy.layers), as_tensor("vector", vector)
     if vectors.dim() not in (1, 2) or not vectors.isfinite().all():
         raise ValueError(f"vector must be finite, and [width] or [batch, width], not {list(vectors.shape)}")
-    by_row = vectors.dim() == 2 or is_mask(at)
-    step, at = Step(), on_host(at)
+    at = on_host(at)
 
-    def edit(_: int, stream: Tensor) -> Tensor:
-        if by_row and IN_OUR_PASS.get():
-            raise ValueError(
-                "this patch follows the rows of your own batch, which headscope's calls reorder; give it one vector "
-                "and an index, or call the model yourself"
-            )
-        if vectors.shape not in (stream.shape[2:], stream.shape[::2]):
+    def patch(_: int, stream: Tensor, layout: Layout) -> Tensor:
+        if vectors.shape[-1] != stream.shape[2]:
             raise ValueError(f"vector has shape {list(vectors.shape)}, but the states are {list(stream.shape[::2])}")
-        labelled = BEFORE_LABELS.get()
-        chosen = chosen_positions("at", at, step.prompt(stream) if labelled is None else labelled)
-        if not is_mask(at) and not chosen.any(1).all():
-            raise ValueError(
-                f"at={at!r} picks no token of row {int(chosen.any(1).byte().argmin())}, which is too short"
-            )
-        here = to_device(step.current(chosen, stream), stream.device)
-        return torch.where(here[..., None], to_device(vectors.to(stream.dtype), stream.device).unsqueeze(-2), stream)
+        if layout.unlabelled is not None:
+            layout = dataclasses.replace(layout, lengths=layout.unlabelled)
+        if not is_mask(at):
+            _check_picks(at, layout)
+        new = vectors if vectors.dim() == 1 else select(vectors, [rows_of("vector", len(vectors), layout)])[:, None]
+        here = to_device(chosen_tokens("at", at, layout), stream.device)
+        return torch.where(here[..., None], to_device(new.to(stream.dtype), stream.device), stream)
 
-    noted = under_edit(anatomy.model, f"a patch after layer {layer} ({digest(vectors.tolist(), at)})")
-    with noted, following_steps(anatomy, step), editing_stream(anatomy, [layer], edit, first=True):
+    description = f"a patch after layer {layer} ({digest(vectors.tolist(), at)})"
+    by_row = vectors.dim() == 2 or is_mask(at)
+    with editing(stream_edit(anatomy, [layer], patch, by_position=True, by_row=by_row, description=description)):
         yield
+
+
+def _check_picks(at: Any, layout: Layout) -> None:
+    picks = (indexed_positions("at", at, layout.lengths) >= 0).any(1)
+    for row in (~picks).nonzero()[:1, 0]:
+        row = row if layout.rows is None else layout.rows[row]
+        raise ValueError(f"at={at!r} picks no token of the prompt in row {row}, which is too short")

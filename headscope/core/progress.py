@@ -1,9 +1,14 @@
 """The one progress bar."""
 
+import os
+import threading
 from collections.abc import Iterable
 from typing import Any
 
 from tqdm.auto import tqdm
+
+# Another thread may hold the bars' lock when the process forks.
+os.register_at_fork(after_in_child=lambda: tqdm.set_lock(threading.RLock()))
 
 
 def progress_bar(

@@ -4,7 +4,7 @@ A tree is laid out in one row, depth first. Each token gets its depth as its pos
 """
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -13,21 +13,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from headscope.batches.layout import Feed, Layout
 from headscope.core.transfers import to_device
 from headscope.engine.calls import Call, FusedCall
+from headscope.engine.edits import Edit
 from headscope.engine.replay import Replay
-from headscope.engine.speedups import tokens_per_pass
-from headscope.engine.steps import is_watched, marking_prompts
-from headscope.models.structure import Anatomy
-from headscope_kernels.attention.problem import DTYPES
+from headscope.engine.survey import distance, failure_as_reason
 
 Ids = tuple[int, ...]
 
-# Families that learn of a token's place only from position_ids, and mix tokens only in the fused attention.
-_BRANCHING = {
-    "gpt2", "gpt_neox", "phi", "phi3", "llama", "mistral", "qwen2", "qwen3", "smollm3", "olmo2", "gemma", "gemma2",
-    "gemma3_text", "gpt_oss", "opt",
-}  # fmt: skip
 _FULL_ROW = 512  # a longer tree costs more in attention than it saves, unless its trunk is long too
 
 
@@ -46,17 +40,35 @@ class Tree:
         return len(self.tokens)
 
 
-def _tree_limit(anatomy: Anatomy) -> float:
+def _tree_limit(replay: Replay) -> float:
     """The most tokens that a tree of several lines may hold."""
-    known = type(anatomy.model).__module__.startswith("transformers.") and anatomy.config.model_type in _BRANCHING
-    if not known or anatomy.equal_lengths or anatomy.dtype not in DTYPES or is_watched(anatomy):
+    runner = replay.runner
+    if (
+        not runner.can_share_tokens
+        or not runner.can_pad()
+        or not runner.remember("trees", partial(_runs_trees, replay))
+    ):
         return 0
-    return getattr(anatomy.config, "sliding_window", None) or torch.inf  # a window counts columns
+    return runner.anatomy.window or torch.inf  # a window counts columns
 
 
-def grow_trees(lines: Iterable[Line], anatomy: Anatomy) -> list[Tree]:
+def _runs_trees(replay: Replay) -> bool:
+    """A branch must give the result of its line alone, and exactly the same whatever its sibling holds."""
+    trial, feed = replay.runner.on_trial()
+    ids, replay = tuple(feed.inputs["input_ids"][0].tolist()), Replay(trial)
+    size = min((trial.anatomy.window or len(ids)) // 3, len(ids) // 4)
+    trunk, branch, *siblings = (ids[part * size : (part + 1) * size] for part in range(4))
+    depths = [*range(2 * size), *range(size, 2 * size)]
+    with failure_as_reason():
+        first, second = run_trees(replay, [Tree([*trunk, *each, *branch], depths) for each in siblings])[:, -size:]
+        alone = replay.resume(Feed.of_ids(torch.tensor([trunk + branch])))[0, -size:]
+        return distance(first, alone) <= trial.survey.tolerance(trial.finding.route) and distance(first, second) <= 1e-5
+    return False
+
+
+def grow_trees(lines: Iterable[Line], replay: Replay) -> list[Tree]:
     """Where the model cannot run a tree, each line gets one to itself."""
-    limit = _tree_limit(anatomy)
+    limit = _tree_limit(replay)
     trees: list[Tree] = []
     previous: Ids = ()
     path: list[int] = []
@@ -78,40 +90,26 @@ def common_length(first: Ids, second: Ids) -> int:
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
-def group_trees(trees: list[Tree], anatomy: Anatomy) -> Iterator[list[Tree]]:
-    """Trees of like size, a pass's worth at a time."""
-    budget = tokens_per_pass(anatomy.device)
-    slack = 0 if anatomy.equal_lengths else budget // 16
-    group: list[Tree] = []
-    for tree in sorted(trees, key=len, reverse=True):
-        padded = (len(group) + 1) * len(group[0]) if group else 0
-        if padded > budget or padded - sum(map(len, group)) - len(tree) > slack:
-            yield group
-            group = []
-        group.append(tree)
-    if group:
-        yield group
-
-
-def run_trees(replay: Replay, trees: list[Tree]) -> Tensor:
+def run_trees(replay: Replay, trees: list[Tree], edits: Sequence[Edit] = ()) -> Tensor:
     """The last block's output [trees, columns, d], from one pass."""
     anatomy = replay.runner.anatomy
     ids, depths = _padded([tree.tokens for tree in trees]), _padded([tree.depths for tree in trees])
     inputs = {"input_ids": ids, "attention_mask": _padded([[1] * len(tree) for tree in trees])}
+    # Only an edit by position reads the prompts' lengths, and under one each tree is a single line.
+    prompts = torch.tensor([[max((len(line.prompt) for line in tree.paths), default=0)] for tree in trees])
+    layout = Layout(depths.where(inputs["attention_mask"].bool(), -1), prompts)
     if all(tree.depths[-1] == len(tree) - 1 for tree in trees):
-        prompts = torch.tensor([len(next(iter(tree.paths)).prompt) for tree in trees])
-        with marking_prompts(torch.arange(ids.shape[1]) < prompts[:, None]):
-            return replay.resume(inputs)
+        return replay.resume(Feed(inputs, layout), edits)
     bias = _ancestor_bias(to_device(depths, anatomy.device))
 
     def restrict(_: int, call: Call) -> None:
         if not isinstance(call, FusedCall) or call.logits.bias is not None or not call.causal:
-            raise ValueError(f"{anatomy.name} does not attend as others of its family do")
+            raise ValueError(f"{anatomy.name} attends in a way that takes no tree")
         call.logits = dataclasses.replace(call.logits, bias=bias.to(call.device).expand(call.shape))
         call.output()
 
-    run = partial(replay.runner.forward, layers=range(anatomy.layers), observe=restrict)
-    return replay.resume(inputs | {"position_ids": depths}, run=run)
+    run = partial(replay.runner.run, layers=range(anatomy.layers), observe=restrict)
+    return replay.resume(Feed(inputs | {"position_ids": depths}, layout), edits, run=run)
 
 
 def _padded(rows: list[list[int]]) -> Tensor:

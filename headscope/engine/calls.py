@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from headscope.core.transfers import to_device
 from headscope_kernels.attention import Logits, Measured, Request, default_backend, load_backend
 from headscope_kernels.attention.dense import measure
 
@@ -32,8 +33,17 @@ def _count_viewers(seen: Tensor, chosen: Tensor, causal: bool | Tensor) -> Tenso
     return ((seen ^ hidden) * chosen[..., None]).sum(1)
 
 
+class _Zeroing:
+    ablated: Tensor | None = None  # [B, H, T]
+
+    def zero(self: Any, heads: Tensor | None) -> None:
+        """Zeroes the output of the heads that broadcast to [B, T, H]. Their attention can still be measured."""
+        if heads is not None:
+            self.ablated = to_device(heads[..., : self.shape[1]], self.device).mT.expand(self.shape[:3])
+
+
 @dataclass
-class FusedCall:
+class FusedCall(_Zeroing):
     """Attention that a kernel computes in the model's place."""
 
     logits: Logits
@@ -57,7 +67,7 @@ class FusedCall:
 
     def measure(self, request: Request) -> Measured:
         request = dataclasses.replace(request, max_weight=True) if self.v is None else request
-        self.out, measured = load_backend(self.backend)(self.logits, self.v, request)
+        self.out, measured = load_backend(self.backend)(self.logits, self.v, request, self.ablated)
         witness = measured.part("max_weight") if self.out is None else self.out
         assert witness is not None
         self.checksum = witness.sum(dtype=torch.float32)
@@ -87,7 +97,7 @@ class FusedCall:
 
 
 @dataclass
-class EagerCall:
+class EagerCall(_Zeroing):
     """The logits that the model's own eager attention is about to pass to softmax."""
 
     logits: Tensor  # [B, H, T, S], or [B, H, T, S + 1] with a sink's logit last

@@ -10,51 +10,53 @@ from typing import Any
 
 import torch
 
+from headscope.batches.layout import Feed, Layout
 from headscope.core.transfers import to_device
 from headscope.engine.branches import Ids, common_length
-from headscope.engine.forward import prepared
-from headscope.engine.steps import is_watched, marking_prompts
-from headscope.models.structure import Anatomy
+from headscope.engine.runner import Runner
 
 Finished = Callable[[list[int]], bool]
 
 
 @torch.no_grad()
-def continue_greedily(anatomy: Anatomy, prompts: Sequence[Ids], limit: int, finished: Finished) -> list[list[int]]:
+def continue_greedily(runner: Runner, prompts: Sequence[Ids], limit: int, finished: Finished) -> list[list[int]]:
     """Each prompt's new tokens: `limit` of them, or fewer if `finished` says so or the model's positions run out."""
-    shortest = min(map(len, prompts))
+    anatomy, shortest = runner.anatomy, min(map(len, prompts))
     shared = min(common_length(min(prompts), max(prompts)), shortest - 1)
-    real = torch.arange(max(map(len, prompts))) < torch.tensor(list(map(len, prompts)))[:, None]
+    lengths = torch.tensor([[len(prompt)] for prompt in prompts])
     rows, active = [list(prompt) for prompt in prompts], list(range(len(prompts)))
     parameters = inspect.signature(anatomy.model.forward).parameters
-    options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in parameters else {})
+    options: dict[str, Any] = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in parameters else {})
     cache_name = "cache" if "cache" in parameters else "past_key_values"  # renamed within transformers 5
 
     def step(fed: list[int], start: int, stop: int, cache: Any) -> tuple[list[int], Any]:
-        ids = to_device(torch.tensor([rows[row][start:stop] for row in fed]), anatomy.device)
-        with marking_prompts(real[fed]):
-            output = anatomy.model(ids, attention_mask=ids.new_ones(len(ids), stop), **options, **{cache_name: cache})
+        if anatomy.whole_rows:
+            start, cache = 0, None
+        ids, mask = torch.tensor([rows[row][start:stop] for row in fed]), torch.ones(len(fed), stop, dtype=torch.long)
+        feed = Feed(
+            {"input_ids": ids, "attention_mask": mask}, Layout(torch.arange(start, stop).expand_as(ids), lengths[fed])
+        )
+        output = runner.run_unseen(feed, **options, **{cache_name: cache})
         caches = [value for value in output.values() if hasattr(value, "reorder_cache")]
         if not caches:
             raise ValueError(f"{anatomy.name} keeps no cache, which generating needs")
         return output.logits[:, -1].argmax(1).tolist(), caches[0]
 
-    with prepared(anatomy.model):
-        cache, start = None, 0
-        if shared and not is_watched(anatomy):
-            cache, start = step([0], 0, shared, None)[1], shared
-            cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long, device=anatomy.device))
-        stop = shortest
-        while active:
-            guesses, cache = step(active, start, stop, cache)
-            going = []
-            for place, (row, best) in enumerate(zip(active, guesses, strict=True)):
-                if len(rows[row]) == stop:
-                    rows[row].append(best)
-                new = rows[row][len(prompts[row]) :]
-                if not new or not (len(new) >= limit or stop == anatomy.max_length or finished(new)):
-                    going.append(place)
-            if 0 < len(going) < len(active):
-                cache.reorder_cache(to_device(torch.tensor(going), anatomy.device))
-            active, start, stop = [active[place] for place in going], stop, stop + 1
+    cache, start = None, 0
+    if shared and runner.can_share_tokens:
+        cache, start = step([0], 0, shared, None)[1], shared
+        cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long, device=anatomy.device))
+    stop = shortest
+    while active:
+        guesses, cache = step(active, start, stop, cache)
+        going = []
+        for place, (row, best) in enumerate(zip(active, guesses, strict=True)):
+            if len(rows[row]) == stop:
+                rows[row].append(best)
+            new = rows[row][len(prompts[row]) :]
+            if not new or not (len(new) >= limit or stop == anatomy.max_length or finished(new)):
+                going.append(place)
+        if 0 < len(going) < len(active):
+            cache.reorder_cache(to_device(torch.tensor(going), anatomy.device))
+        active, start, stop = [active[place] for place in going], stop, stop + 1
     return [row[len(prompt) :] for row, prompt in zip(rows, prompts, strict=True)]

@@ -32,14 +32,21 @@ class Interception(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._visit, self._expect, self._backend, self._heads = visit, expect, backend, heads
+        self._late_sink: list[Tensor] = []  # some logits, their log-sum-exp, and the argument of the next sigmoid
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention:
             return self._attend(*args, **kwargs)
-        if func in _SOFTMAXES:
-            self._observe(*args, **kwargs)
-        return func(*args, **kwargs)
+        call = self._observe(*args, **kwargs) if func in _SOFTMAXES else None
+        result = func(*args, **kwargs)
+        if func in (torch.logsumexp, Tensor.logsumexp):
+            self._late_sink = [args[0], result]
+        elif func in (torch.sigmoid, Tensor.sigmoid) and len(self._late_sink) == 2:
+            self._late_sink.append(args[0])
+        if call is None or call.ablated is None:
+            return result
+        return result.masked_fill(call.ablated.reshape(*result.shape[:-1], 1), 0)
 
     def _attend(
         self,
@@ -67,14 +74,19 @@ class Interception(TorchFunctionMode):
         self._visit(call)
         return call.output()
 
-    def _observe(self, input: Tensor, dim: int | None = None, *_: Any, **__: Any) -> None:
-        real, keys = self._expect()
-        logits = input
+    def _observe(self, input: Tensor, dim: int | None = None, *_: Any, **__: Any) -> EagerCall | None:
+        (real, keys), logits, sink, self._late_sink = self._expect(), input, self._late_sink, []
+        # Scaling a row's output by sigmoid(log-sum-exp - sink) is the same as one more logit.
+        if len(sink) == 3 and sink[0] is input and sink[1].shape == sink[2].shape == input.shape[:-1]:
+            logits = torch.cat([input, (sink[1] - sink[2]).to(input.dtype)[..., None]], -1)
         if self._heads and logits.dim() == 3 and len(logits) == len(real) * self._heads:
-            logits = logits.unflatten(0, (len(real), self._heads))
+            logits = logits.unflatten(0, (len(real), -1))
         if logits.dim() != 4 or dim not in (-1, input.dim() - 1):
-            return
-        if (len(logits), logits.shape[2]) == real.shape and logits.shape[3] in (keys, keys + 1):
-            if self._backend not in (None, "eager"):
-                raise CannotFollow("it computes its attention by hand")
-            self._visit(EagerCall(logits, keys, to_device(real, logits.device)))
+            return None
+        if (len(logits), logits.shape[2]) != real.shape or logits.shape[3] not in (keys, keys + 1):
+            return None
+        if self._backend not in (None, "eager"):
+            raise CannotFollow("it computes its attention by hand")
+        call = EagerCall(logits, keys, to_device(real, logits.device))
+        self._visit(call)
+        return call

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,10 @@ from headscope_kernels.attention import Logits
 from headscope_kernels.attention.masks import mask_as_bias
 from headscope_kernels.attention.problem import check_operands
 
-NAME = "headscope"  # transformers matches names by substring, so it must not hold "flash", "sdpa" or "flex"
 OFF_INTERFACE = "it is not on transformers' attention interface"
 
-# Keywords that do not change the result: the mask says the same, or they steer other parts of the model.
-_HARMLESS = {
+# Any other keyword may matter only on long inputs, where comparing a short one with the model's own result is no proof.
+_FAMILIAR = {
     "cache_position", "deterministic", "is_causal", "output_attentions", "output_hidden_states",
     "output_router_logits", "position_ids", "return_dict", "sliding_window", "token_type_ids", "use_cache",
 }  # fmt: skip
@@ -70,12 +70,13 @@ def _attention_function(visit: Callable[[FusedCall], None], backend: str | None)
         position_bias: Tensor | None = None,
         **keywords: Any,
     ) -> tuple[Tensor, None]:
-        if unknown := [name for name, given in keywords.items() if given is not None and name not in _HARMLESS]:
+        if unknown := [name for name, given in keywords.items() if given is not None and name not in _FAMILIAR]:
             raise CannotFollow(f"its attention takes the keyword {unknown[0]!r}, which may change the result")
         if not isinstance(attention_mask, HeadscopeMask):
             raise CannotFollow("it builds a dense mask of its own")
         ranges, causal = attention_mask.resolve(query, key)
-        options: dict[str, Any] = {"scale": scaling, "bias": position_bias, "softcap": softcap, "sinks": s_aux}
+        bias = attention_mask.with_holes(position_bias, query.device)
+        options: dict[str, Any] = {"scale": scaling, "bias": bias, "softcap": softcap, "sinks": s_aux}
         call = fused_call(query, key, value, ranges, causal, backend, **options)
         visit(call)
         return call.output().transpose(1, 2), None
@@ -83,38 +84,31 @@ def _attention_function(visit: Callable[[FusedCall], None], backend: str | None)
     return attend
 
 
-@contextmanager
-def implementation(modules: list[nn.Module], name: str) -> Iterator[None]:
-    """Sets the attention implementation on every config: T5, for one, holds a copy per stack."""
-    configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
-    fields = [vars(c) for c in configs.values() if "_attn_implementation_internal" in getattr(c, "__dict__", ())]
-    before = [field["_attn_implementation_internal"] for field in fields]
-    try:
-        for field in fields:
-            field["_attn_implementation_internal"] = name
-        yield
-    finally:
-        for field, value in zip(fields, before, strict=True):
-            field["_attn_implementation_internal"] = value
+def own_attention_function(config: Any) -> str:
+    """The module, name and identity of the function that the config's attention implementation stands for."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    function = ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation)
+    return f"{getattr(function, '__module__', 'transformers.')}.{config._attn_implementation}.{id(function)}"
 
 
 @contextmanager
-def fused_attention(
-    modules: list[nn.Module], visit: Callable[[FusedCall], None], backend: str | None
-) -> Iterator[None]:
+def fused_attention(visit: Callable[[FusedCall], None], backend: str | None, holes: bool) -> Iterator[str]:
+    """Registers our functions under a name of their own, which only the configs of one twin will hold."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
+    attend = _attention_function(visit, backend)
+    name = f"headscope-{id(attend)}"  # transformers matches by substring, so no "flash", "sdpa" or "flex"
     try:
-        AttentionInterface.register(NAME, _attention_function(visit, backend))
-        AttentionMaskInterface.register(NAME, HeadscopeMask)
-        with implementation(modules, NAME):
-            yield
+        AttentionInterface.register(name, attend)
+        AttentionMaskInterface.register(name, partial(HeadscopeMask, holes=holes))
+        yield name
     except (AttributeError, TypeError, KeyError) as error:
         if HeadscopeMask.__name__ in str(error):
             raise CannotFollow("it needs its mask as a dense tensor") from error
-        if error.args == (NAME,):
+        if error.args == (name,):
             raise CannotFollow(OFF_INTERFACE) from error
         raise
     finally:
-        AttentionInterface._global_mapping.pop(NAME, None)
-        AttentionMaskInterface._global_mapping.pop(NAME, None)
+        AttentionInterface._global_mapping.pop(name, None)
+        AttentionMaskInterface._global_mapping.pop(name, None)

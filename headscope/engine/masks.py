@@ -9,7 +9,7 @@ from torch import Tensor
 from headscope.core.devices import cpu_by_default
 from headscope.core.transfers import to_device
 from headscope.engine.calls import CannotFollow
-from headscope_kernels.attention.masks import key_ranges
+from headscope_kernels.attention.masks import key_ranges, mask_as_bias
 
 
 class HeadscopeMask:
@@ -28,11 +28,13 @@ class HeadscopeMask:
         local_size: int | None = None,
         use_vmap: bool = False,
         device: torch.device | str = "cpu",
+        holes: bool = False,
         **_: Any,
     ) -> None:
         self._batch, self._keys, self._device = batch_size, kv_length, torch.device(device)
         self._predicate, self._padding = mask_function, attention_mask
         self._local_size, self._custom = local_size, use_vmap
+        self._holes = holes and attention_mask is not None  # some keys before a row's last real one are masked
         self._form: dict[str, Any] | None = None
         self._resolved: dict[torch.device, tuple[Tensor, bool]] = {}
 
@@ -42,12 +44,20 @@ class HeadscopeMask:
             raise CannotFollow("its keys do not match its mask")
         if q.device not in self._resolved:
             form = self._form = self._form or self._recognise(q.shape[2])
-            lengths = torch.full((self._batch,), self._keys) if self._padding is None else self._padding.sum(1)
+            padding = torch.ones(self._batch, self._keys, device=q.device) if self._padding is None else self._padding
+            lengths = (padding.flip(1).cumsum(1) > 0).sum(1) if self._holes else padding.sum(1)
             lengths = to_device(lengths, q.device)
             causal = form["causal"]
             ranges = key_ranges(q.shape[2], lengths, query_lengths=lengths if causal else None, **form)
             self._resolved[q.device] = ranges, causal
         return self._resolved[q.device]
+
+    def with_holes(self, bias: Tensor | None, device: torch.device) -> Tensor | None:
+        """The bias, with -inf at the masked keys that lie inside the ranges."""
+        if not self._holes or self._padding is None:
+            return bias
+        holes = mask_as_bias(self._padding[:, None, None].to(device))
+        return holes if bias is None else bias + holes
 
     @cpu_by_default
     def _recognise(self, queries: int) -> dict[str, Any]:

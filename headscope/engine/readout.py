@@ -3,21 +3,22 @@
 Each norm's scale is frozen at its value in a real pass, which makes the path linear.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from headscope.batches.layout import Feed, Layout
 from headscope.core.transfers import select, to_device
-from headscope.engine.forward import MODEL_LOCK, StopPass
-from headscope.engine.projections import editing_heads, output_projections
-from headscope.models.structure import Anatomy
+from headscope.engine.edits import Edit, StopPass
+from headscope.engine.replay import Run
+from headscope.engine.runner import Runner
+from headscope.models.checkpoint import module_in_use
 from headscope.models.weight_layout import open_layout
 from headscope.models.weight_reader import WeightReader
+
+_FINAL = -1  # the final norm, where others are named by their layer
 
 
 @dataclass
@@ -25,16 +26,17 @@ class Written:
     """What one pass wrote. A head adds outputs[layer] @ W_O * scale(layer) to the normalised final stream."""
 
     outputs: dict[int, Tensor] = field(default_factory=dict)  # [b, t, heads, size]
-    inverse_scales: dict[int | None, Tensor] = field(default_factory=dict)  # [b, t]; None: the final norm's
+    inverse_scales: dict[int, Tensor] = field(default_factory=dict)  # [b, t], of each norm
 
     def scale(self, layer: int) -> Tensor:
-        final = self.inverse_scales[None]
+        final = self.inverse_scales[_FINAL]
         return final * self.inverse_scales[layer].to(final.device) if layer in self.inverse_scales else final
 
 
 class Readout:
-    def __init__(self, anatomy: Anatomy) -> None:
-        self._anatomy, self._layout = anatomy, open_layout(anatomy.model)
+    def __init__(self, runner: Runner) -> None:
+        self._runner, anatomy = runner, runner.anatomy
+        self._anatomy, self._layout = anatomy, open_layout(anatomy.model, watch=False)
         if self._layout.family.final_norm is None:
             raise ValueError(f"{anatomy.name} normalises its residual stream after each layer, so no path is direct")
         self._reader = WeightReader(self._layout, "all", None, anatomy.device)
@@ -53,25 +55,26 @@ class Readout:
             total, size = total + block.sum(0), size + len(block)
         return rows, total / size
 
-    @contextmanager
-    def recording(self) -> Iterator[Written]:
-        """Records one forward pass, and ends it at the final norm."""
-        anatomy, layout, written = self._anatomy, self._layout, Written()
+    def record(self, feed: Feed, run: Run | None = None) -> Written:
+        """From one forward pass, which ends at the final norm."""
+        runner, layout, written = self._runner, self._layout, Written()
 
-        def keep_scale(layer: int | None, norm: nn.Module, args: tuple[Any, ...]) -> None:
-            x = args[0].float()
+        def keep_output(layer: int, z: Tensor, _: Layout) -> None:
+            written.outputs[layer] = z
+
+        def keep_scale(layer: int, stream: Tensor, _: Layout) -> None:
+            x = stream.float()
+            norm: Any = module_in_use(norms[layer])
             x = x - x.mean(-1, keepdim=True) if layout.family.centred else x
             epsilon = getattr(norm, "eps", None) or norm.variance_epsilon
             written.inverse_scales[layer] = (x.square().mean(-1) + epsilon).rsqrt()
-            if layer is None:
+            if layer == _FINAL:
                 raise StopPass
 
-        norms: dict[int | None, str] = {None: f"{layout.prefix}{layout.family.final_norm}"}
+        names = {_FINAL: f"{layout.prefix}{layout.family.final_norm}"}
         if layout.family.output_norm:
-            norms |= {layer: f"{layout.block(layer)}.{layout.family.output_norm}" for layer in range(anatomy.layers)}
-        with MODEL_LOCK, ExitStack() as stack:
-            stack.enter_context(editing_heads(output_projections(anatomy), anatomy, written.outputs.__setitem__))
-            for layer, name in norms.items():
-                norm = anatomy.model.get_submodule(name)
-                stack.enter_context(norm.register_forward_pre_hook(partial(keep_scale, layer)))
-            yield written
+            names |= {layer: f"{layout.block(layer)}.{layout.family.output_norm}" for layer in runner.heads}
+        norms: dict[int, Any] = {layer: runner.anatomy.model.get_submodule(name) for layer, name in names.items()}
+        outputs = runner.head_edit(runner.heads, keep_output, only_reads=True)
+        (run or runner.run)(feed, [outputs, Edit(runner.anatomy, norms, True, keep_scale, only_reads=True)])
+        return written

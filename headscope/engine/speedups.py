@@ -4,57 +4,70 @@ import copy
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from headscope.batches.sequences import tokens_per_pass
+from headscope.models.twin import Convert, ConvertedTensors
 from headscope_kernels.linear import Activation, activated_linear, linear, recognise
 
 _ACTIVATIONS = ("transformers.activations", "torch.nn.modules.activation")
 # Feed-forward layers as formulas of their children. Each treats every token alone.
 _FEED_FORWARD = re.compile(r"((?P<down>\w+)\()?(?P<act>\w+)\((?P<up>\w+)\(x\)\)(\*(?P<factor>\w+)\(x\))?(?(down)\))")
 _HALVED_FEED_FORWARD = re.compile(r"\w+\(half\((\w+)\(x\)\)\*(?P<act>\w+)\(half\(\1\(x\)\)\)\)")  # as in Phi-3
-_RECOGNISED: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+_RECOGNISED: dict[tuple[type, str], Any] = {}  # an activation's class and settings -> its coefficients
 
 # glibc hands freed memory back to the system, for the next layer to fault in again, once it exceeds twice the largest
 # block freed so far (up to 32 MiB). Freeing one such block, untouched, keeps a pass's activations in the process.
 torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
-def tokens_per_pass(device: torch.device) -> int:
-    """On a CPU, the activations of about 1,024 tokens stay in cache; a GPU needs more to be busy."""
-    return 1024 if device.type == "cpu" else 16384
-
-
-def faster_forwards(modules: list[nn.Module]) -> dict[nn.Module, Callable[..., Any]]:
-    """A module whose forward somebody has replaced already, as accelerate does, is left alone."""
-    forwards: dict[nn.Module, Callable[..., Any]] = {}
-    for module in modules:
-        if "forward" in vars(module):
-            continue
-        if _is_linear(module):
-            forwards[module] = partial(_linear, module)
-        elif forward := _feed_forward(module):
-            forwards[module] = partial(_in_pieces, forward)
-    return forwards
+def speed_up(modules: list[nn.Module]) -> None:
+    """For a twin's modules. One whose forward somebody has replaced, as accelerate does, is left alone."""
+    own = [module for module in modules if "forward" not in vars(module)]
+    feed_forwards = {module: forward for module in own if module._modules and (forward := _feed_forward(module))}
+    for module in own:
+        if module in feed_forwards:
+            vars(module)["forward"] = partial(_in_pieces, feed_forwards[module])
+        elif _is_linear(module):
+            vars(module)["forward"] = partial(_linear, _Linear.of(module))
+        elif type(module) is nn.Embedding and isinstance(weights := module._parameters, ConvertedTensors):
+            plain = copy.copy(module)
+            plain._parameters = dict(dict.items(weights))
+            vars(module)["forward"] = partial(_convert_after, plain, weights.convert)
 
 
 def _is_linear(module: Any) -> bool:
     kind = type(module)
-    return kind is nn.Linear or (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
+    plain = kind is nn.Linear or (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
+    return plain and module._parameters.keys() == {"weight", "bias"}
 
 
-def _operands(module: Any) -> tuple[Tensor, Tensor | None]:
-    weight, bias = module.weight, module.bias
-    if torch.is_grad_enabled():  # our backward passes never need the gradients of weights
-        weight, bias = weight.detach(), None if bias is None else bias.detach()
-    return weight if type(module) is nn.Linear else weight.T, bias
+class _Linear(NamedTuple):
+    """A layer's weights, without the module: its forward must not hold that, or only a collection could free them."""
+
+    parameters: dict[str, Any]
+    transposed: bool
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "_Linear":
+        return cls(module._parameters, type(module) is not nn.Linear)
+
+    def operands(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self.parameters["weight"], self.parameters["bias"]
+        if torch.is_grad_enabled():  # our backward passes never need the gradients of weights
+            weight, bias = weight.detach(), None if bias is None else bias.detach()
+        return weight.T if self.transposed else weight, bias
 
 
-def _linear(module: nn.Module, input: Tensor) -> Tensor:
-    return linear(input, *_operands(module))
+def _linear(layer: _Linear, input: Tensor) -> Tensor:
+    return linear(input, *layer.operands())
+
+
+def _convert_after(embedding: nn.Module, convert: Convert, input: Tensor) -> Tensor:
+    return convert(embedding.forward(input))
 
 
 class _Formula:
@@ -92,22 +105,29 @@ def _feed_forward(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
     layers = [part for part in parts.values() if part is not activations[0] and type(part) is not nn.Dropout]
     plain = all(_is_linear(part) or isinstance(part, nn.Linear) for part in layers)
     watched = any(part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part) for part in parts.values())
-    if not plain or watched or activations[0].state_dict():  # a hook inside would see pieces, or nothing
+    if (
+        not plain or watched or activations[0]._parameters or activations[0]._buffers
+    ):  # a hook inside would see pieces, or nothing
         return None
     formula = _formula(module)
     form = _FEED_FORWARD.fullmatch(formula) or _HALVED_FEED_FORWARD.fullmatch(formula)
     if not form or parts[form["act"]] is not activations[0]:
         return None
     if form.re is _HALVED_FEED_FORWARD or not all(map(_is_linear, layers)):
-        return partial(type(module).forward, module)
-    up, factor, down = (parts.get(form[name]) for name in ("up", "factor", "down"))
-    if activations[0] not in _RECOGNISED:
-        _RECOGNISED[activations[0]] = recognise(activations[0]).coefficients
-    return partial(_fused, up, Activation(activations[0], _RECOGNISED[activations[0]]), factor, down)
+        return copy.copy(module).forward
+    factor, down = (_Linear.of(parts[form[name]]) if form[name] else None for name in ("factor", "down"))
+    return partial(_fused, _Linear.of(parts[form["up"]]), _recognised(activations[0]), factor, down)
 
 
-def _fused(up: Any, activation: Activation, factor: Any, down: Any, x: Tensor) -> Tensor:
-    hidden = activated_linear(x, *_operands(up), activation, None if factor is None else _linear(factor, x))
+def _recognised(module: nn.Module) -> Activation:
+    settings = {name: getattr(x, "__qualname__", x) for name, x in vars(module).items() if not name.startswith("_")}
+    if (key := (type(module), repr(settings))) not in _RECOGNISED:
+        _RECOGNISED[key] = recognise(module).coefficients
+    return Activation(module, _RECOGNISED[key])
+
+
+def _fused(up: _Linear, activation: Activation, factor: _Linear | None, down: _Linear | None, x: Tensor) -> Tensor:
+    hidden = activated_linear(x, *up.operands(), activation, None if factor is None else _linear(factor, x))
     return hidden if down is None else _linear(down, hidden)
 
 

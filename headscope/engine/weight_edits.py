@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from headscope.core.heads import Head
 from headscope.core.transfers import Downloads
-from headscope.engine.patching import digest, under_edit
+from headscope.engine.edits import digest
+from headscope.engine.in_force import Block, marking, uncompiled
 from headscope.models.checkpoint import plain_name
 from headscope.models.structure import unwrap
 from headscope.models.weight_layout import Layout, fuse, open_layout
@@ -19,7 +20,7 @@ Edits = dict[Head, dict[str, Tensor]]  # head -> part -> its new rows, [d_head, 
 def editable_layout(model: nn.Module) -> Layout:
     if not isinstance(model, nn.Module):
         raise TypeError(f"an edit needs a loaded model, not {type(model).__name__}; see headscope.load_model")
-    layout = open_layout(model)
+    layout = open_layout(model, watch=False)
     if layout.family.fusion and any("_original_component" in module._modules for module in model.modules()):
         raise ValueError("TransformerLens runs its own copies of a fused QKV weight; edit a headscope.load_model model")
     return layout
@@ -36,7 +37,7 @@ def edited(model: nn.Module, layout: Layout, edits: Edits) -> Iterator[None]:
     # Of a wrapper and the module that it wraps, which share a plain name, the inner one comes last and stays.
     modules = {plain_name(name): module for name, module in unwrap(model).named_modules()}
     adapted = {plain_name(name) for name, module in unwrap(model).named_modules() if hasattr(module, "base_layer")}
-    with under_edit(unwrap(model), _describe(edits)), ExitStack() as undo:
+    with marking(unwrap(model), Block(_describe(edits), thread=None)), uncompiled(), ExitStack() as undo:
 
         def swap(name: str, attribute: str, value: object) -> None:
             undo.callback(_restore, modules[name], attribute, getattr(modules[name], attribute))

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from headscope.core.arguments import integers
+from headscope.core.caching import cached
 from headscope.models.loading import given_tokenizer, load_tokenizer
 from headscope.models.structure import Anatomy
 
@@ -57,7 +58,7 @@ class Vocabulary:
         self.anatomy = anatomy
         self._given = given_tokenizer(tokenizer)
 
-    @cached_property
+    @cached
     def found_tokenizer(self) -> Any:
         name = getattr(self.anatomy.model, "name_or_path", "")
         return self._given if self._given is not None or not name else saved_tokenizer(os.fspath(name))

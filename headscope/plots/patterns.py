@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 from torch import Tensor
 
+from headscope.core.devices import cpu_by_default
 from headscope.core.heads import HeadLike, as_head
 from headscope.models.loading import load_tokenizer
 from headscope.plots.dispatch import figure_html, notebook_html, plot
@@ -72,6 +73,7 @@ class _Side:
 
 
 @plot.register(PatternMaps)
+@cpu_by_default
 def plot_pattern(
     patterns: PatternMaps,
     head: HeadLike | None = None,

@@ -33,12 +33,12 @@ def measure_attention(anatomy: Anatomy, batch: dict[str, Any], **options: Any) -
     heads = [Head(layer, head) for layer in range(anatomy.layers) for head in range(anatomy.heads)]
     length = len(batch["input_ids"])
     pool = _pool_for(len(heads), length)
-    scores = score_heads(anatomy.model, batch, patterns=Patterns(pool=pool), **options)
+    scores = score_heads(anatomy.wrapper, batch, patterns=Patterns(pool=pool), **options)
     maps = {head: _packed_map(weights[0]) for head, weights in scores.patterns.items()}
     packed: dict[str, Any] = {"pool": pool, "side": -(-length // pool), "maps": _listed(maps, heads)}
     if pool > 1:
         count = min(max(_KEYS_IN_MEMORY // (len(heads) * length), 2), 16, length)
-        top = attention_patterns(anatomy.model, batch, top_k=count, **options)
+        top = attention_patterns(anatomy.wrapper, batch, top_k=count, **options)
         floor, keys = _fitted_keys(top, PACKED_BYTES - sum(map(len, maps.values())))
         packed |= {"top": count, "floor": floor, "keys": _listed(keys, heads)}
     return scores, packed

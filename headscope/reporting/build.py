@@ -12,8 +12,9 @@ from headscope.batches.corpus import FileTexts, read_texts
 from headscope.core.arguments import whole_number
 from headscope.core.devices import cpu_by_default
 from headscope.core.files import check_writable
+from headscope.engine.runner import Runner
+from headscope.models.anatomy import anatomy_of
 from headscope.models.loading import ModelLike
-from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
 from headscope.plots.labels import text_pieces
 from headscope.plots.style import DIVERGING_STOPS, SEQUENTIAL_STOPS
@@ -63,7 +64,7 @@ def report(
         text = read_texts(text)
     if out is not None:
         check_writable(out, [text.path if isinstance(text, FileTexts) else None])
-    anatomy = anatomy_of(model, stack)
+    anatomy = Runner(anatomy_of(model, stack)).anatomy
     vocabulary = Vocabulary(anatomy, tokenizer)
     limit = max_tokens or min(anatomy.context or DEFAULT_TOKENS, DEFAULT_TOKENS)
     if anatomy.max_length and limit > anatomy.max_length:
@@ -72,7 +73,7 @@ def report(
     options: dict[str, Any] = {"tokenizer": vocabulary.found_tokenizer, "progress": progress}
 
     on_text, attention = measure_attention(anatomy, _batch(chosen.ids), stack=stack, **options)
-    on_probe = score_heads(anatomy.model, stack=stack, **options)
+    on_probe = score_heads(anatomy.wrapper, stack=stack, **options)
     effects, effect_note = measure_effects(anatomy, _batch(chosen.ids[:ablation_tokens]), ablation, **options)
     partners = find_partners(anatomy, composition, progress)
     members = {role.name: heads_with(role, on_probe) for role in roles}

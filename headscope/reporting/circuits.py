@@ -7,6 +7,7 @@ from torch import Tensor
 from headscope.ablation.attribution import attribute_heads
 from headscope.ablation.effects import HeadEffects
 from headscope.ablation.sweep import ablation_sweep
+from headscope.engine.runner import Runner
 from headscope.models.structure import Anatomy
 from headscope.weights import composition_baseline, composition_scores, head_weights
 
@@ -29,11 +30,12 @@ def measure_effects(
     measure = ablation_sweep if method == "exact" else attribute_heads
     try:
         # A masked model has no next token to get right.
-        effects = measure(anatomy.model, batch, metric="kl" if anatomy.predicts_masked else "loss", **options)
+        masked = Runner(anatomy).predicts_masked
+        effects = measure(anatomy.wrapper, batch, metric="kl" if masked else "loss", **options)
     except ValueError as reason:
         return None, f"Ablation is not available: {reason}."
     what = f"Change in next-token loss from {effects.clean:.3f}"
-    what = "KL divergence from the clean predictions" if anatomy.predicts_masked else what
+    what = "KL divergence from the clean predictions" if masked else what
     how = "Exact." if method == "exact" else "A first-order estimate, which can be far off for large effects."
     return effects, f"{what}, in nats, with the head zeroed on the text's first {tokens:,} tokens. {how}"
 

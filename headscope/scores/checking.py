@@ -10,7 +10,6 @@ from headscope.batches.probes import repeated_tokens
 from headscope.core.devices import cpu_by_default
 from headscope.core.head_values import HeadValues
 from headscope.models.loading import ModelLike, as_model
-from headscope.models.survey import anatomy_of
 from headscope.scores.patterns import Patterns
 from headscope.scores.scoring import score_heads
 
@@ -63,8 +62,7 @@ def check(model: ModelLike, *, stack: str | None = None, backend: str | None = N
     )
     if eager.backend != "eager":
         raise ValueError(f"{eager.info['model']} has no eager attention to compare with")
-    anatomy = anatomy_of(model, stack)
-    distance, weight_error = torch.full((2, anatomy.layers, anatomy.heads), torch.nan, dtype=torch.float32)
+    distance, weight_error = torch.full((2, *eager._tally.measured.shape), torch.nan, dtype=torch.float32)
     for head, weights in eager.patterns.items():
         errors = (fused.patterns[head] - weights).abs().nan_to_num(nan=1.0)
         distance[head], weight_error[head] = errors.sum() / 2 / sum(map(len, batch)), errors.max()

@@ -8,21 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headscope.batches.reading import read_batches
-from headscope.batches.sequences import MicroBatch, micro_batches
-from headscope.concepts.states import Layers, check_layers
+from headscope.batches.reading import first_and_all
+from headscope.batches.sequences import MicroBatch
 from headscope.core.arguments import whole_number
 from headscope.core.devices import cpu_by_default
 from headscope.core.head_values import HeadValues, UnknownScore
+from headscope.core.layers import Layers, check_layers
 from headscope.core.progress import progress_bar
 from headscope.core.result import Result, frame
 from headscope.core.text import unknown_score
 from headscope.core.transfers import Downloads, to_device
 from headscope.engine.calls import Call
-from headscope.engine.forward import Runner
 from headscope.engine.provenance import provenance
+from headscope.engine.runner import Runner
+from headscope.models.anatomy import anatomy_of
 from headscope.models.loading import ModelLike
-from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
 from headscope.scores.plan import ScorePlan
 
@@ -93,14 +93,14 @@ class _Totals:
 
     def start(self, micro: MicroBatch) -> None:
         positions = torch.arange(micro.real.shape[1])
-        counts = micro.real.sum(0) * (positions >= self.exclude_first)
+        counts = micro.attended.sum(0) * (positions >= self.exclude_first)
         rows = self._binned(torch.stack([counts, counts * positions]))
         if (more := rows.shape[1] - self.rows.shape[1]) > 0:
             self.sums, self.rows = F.pad(self.sums, (0, more)), F.pad(self.rows, (0, more))
         self.rows[:, : rows.shape[1]] += rows
 
     def add(self, micro: MicroBatch, downloads: Downloads, layer: int, call: Call) -> None:
-        real = to_device(micro.real, call.device)
+        real = to_device(micro.attended, call.device)
         options: dict[str, Any] = {"tokens": None, "targets": {}, "spans": {}, "exclude_first": self.exclude_first}
         # Only the caller's own targets and spans depend on `causal`.
         plan = ScorePlan(("entropy", "max_weight"), real, real.sum(1), causal=False, **options)
@@ -135,16 +135,18 @@ def dispersion_curves(
     `bin_size` averages that many consecutive positions into one point. Other arguments are those of `score_heads`.
     """
     anatomy = anatomy_of(model, stack)
-    runner, chosen = Runner(anatomy, backend), check_layers(layers, anatomy.layers)
-    shape = (anatomy.layers, anatomy.heads)
+    first, parts = first_and_all(batch, Vocabulary(anatomy, tokenizer))
+    runner = Runner(anatomy, first, backend)
+    shape = (runner.anatomy.layers, runner.anatomy.heads)
+    chosen = check_layers(layers, shape[0])
     sums = torch.zeros(len(MEASURES), *shape, 0, dtype=torch.float64)
     totals = _Totals(whole_number("bin_size", bin_size), bool(exclude_first), sums, torch.zeros(shape).bool())
-    sequences = (s for part in read_batches(batch, Vocabulary(anatomy, tokenizer)) for s in part.sequences)
+    sequences = (s for part in parts for s in part.sequences)
     with progress_bar("measuring dispersion", "tokens", show=progress) as bar:
-        for micro in micro_batches(sequences, anatomy):
+        for micro in runner.micro_batches(None, sequences):
             totals.start(micro)
             with Downloads() as downloads:
-                runner.observe(micro.inputs(), chosen, partial(totals.add, micro, downloads))
+                runner.run(micro.feed, (), partial(totals.add, micro, downloads), chosen, stop=True)
             bar.update(micro.tokens)
 
     filled = totals.rows[0] > 0

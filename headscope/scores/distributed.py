@@ -34,4 +34,4 @@ def score_shared(scorer: Scorer, passes: Iterable[MicroBatch], add: Callable[[Mi
         raise ValueError("the ranks were given different corpora; give each the whole corpus, in the same order")
     scorer.tally = sum(tallies[1:], tallies[0])
     scorer.places = scorer.places and reduce(Places.merged, places)
-    scorer.runner.backends = set().union(*backends)
+    scorer.runner.backends.update(*backends)

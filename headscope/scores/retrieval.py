@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headscope.batches.layout import Feed
 from headscope.core.arguments import whole_number
 from headscope.core.devices import cpu_by_default
 from headscope.core.head_values import HeadValues
 from headscope.core.progress import progress_bar
 from headscope.core.transfers import Downloads
 from headscope.engine.calls import Call
-from headscope.engine.forward import Runner
 from headscope.engine.provenance import provenance
 from headscope.engine.replay import Replay
+from headscope.engine.runner import Runner
+from headscope.models.anatomy import anatomy_of
 from headscope.models.loading import ModelLike
-from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
 from headscope_kernels.attention import Request
 from headscope_kernels.attention.problem import MAX_LENGTH
@@ -73,10 +74,10 @@ def retrieval_scores(
         depths: where the needle stands, from 0 (the start of the haystack) to 1 (its end).
         haystack, needle, answer, question: text, or token ids.
     """
-    anatomy = anatomy_of(model)
-    runner, vocabulary = Runner(anatomy), Vocabulary(anatomy, tokenizer)
+    runner = Runner(anatomy_of(model))
+    anatomy, vocabulary = runner.anatomy, Vocabulary(runner.anatomy, tokenizer)
     replay = Replay(runner)
-    if anatomy.predicts_masked:
+    if runner.predicts_masked:
         raise ValueError(f"{anatomy.name} does not predict next tokens, which the retrieval probe needs")
     filler, cue, reply, ask = (vocabulary.encode(part) for part in (haystack, needle, answer, question))
     if not (filler and reply and ask):
@@ -115,10 +116,9 @@ def _credit(replay: Replay, ids: Tensor, hidden_at: int, size: int, scores: Tens
         assert argmax is not None
         downloads.then(partial(most_attended.__setitem__, layer), argmax[0, :, queries].clone())
 
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    run = partial(replay.runner.forward, layers=range(len(scores)), observe=observe)
+    run = partial(replay.runner.run, layers=range(len(scores)), observe=observe)
     with Downloads() as downloads:
-        final = replay.resume(inputs, run=run)[0, queries]
+        final = replay.resume(Feed.of_ids(ids), run=run)[0, queries]
     right = torch.cat([replay.logits(part).argmax(1).cpu() for part in final.split(replay.chunk)]) == ids[0, -size:]
     for layer, keys in most_attended.items():
         scores[layer, : len(keys)] = ((keys == hidden_at + torch.arange(size)) & right).float().mean(1)

@@ -10,7 +10,8 @@ from torch import Tensor
 from headscope.batches.sequences import MicroBatch
 from headscope.core.transfers import Downloads, to_device
 from headscope.engine.calls import Call
-from headscope.engine.forward import Runner
+from headscope.engine.edits import Edit
+from headscope.engine.runner import Runner
 from headscope.scores.patterns import PatternCollector
 from headscope.scores.plan import ScorePlan
 from headscope.scores.tally import Places, Tally
@@ -45,11 +46,11 @@ class Scorer:
     patterns: PatternCollector | None = None
     places: Places | None = None
 
-    def add(self, micro: MicroBatch) -> None:
+    def add(self, micro: MicroBatch, edits: list[Edit]) -> None:
         layers = {*self.layers, *(self.patterns.layers if self.patterns else ())}
         with Downloads() as downloads:
             current = _Pass(micro, downloads)
-            self.runner.observe(micro.inputs(), layers, partial(self._measure, current))
+            self.runner.run(micro.feed, edits, partial(self._measure, current), layers, stop=True)
             if current.plans:
                 downloads.then(partial(self.tally.add, current.sums), next(iter(current.plans.values())).counts.sum(2))
 
@@ -64,12 +65,12 @@ class Scorer:
         def span_positions(laid_out: Tensor) -> Tensor:
             return to_device(keys.tokens_before(micro.take(laid_out).flatten(1)).unflatten(1, (-1, 2)), device)
 
-        real = micro.real if self.query_mask is None else micro.real & micro.take(self.query_mask)
+        real = micro.attended if self.query_mask is None else micro.attended & micro.take(self.query_mask)
         return ScorePlan(
             self.scores,
             to_device(real, device),
             to_device(keys.real.sum(1), device),
-            tokens=to_device(micro.ids, device),
+            tokens=to_device(micro.ids.where(micro.attended, -1), device),
             targets={name: target_positions(target) for name, target in self.targets.items()},
             spans={name: span_positions(span) for name, span in self.spans.items()},
             causal=causal,

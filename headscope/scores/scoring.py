@@ -1,25 +1,24 @@
 """`score_heads` and `attention_patterns`."""
 
-import numbers
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from headscope.ablation.spec import Ablation, PassAblation, as_ablation
 from headscope.batches.positions import column_mask
-from headscope.batches.reading import is_stream, read_batch, read_batches
-from headscope.batches.sequences import Batch, MicroBatch, TokenSequence, micro_batches
+from headscope.batches.reading import first_and_all, is_stream, read_batch
+from headscope.batches.sequences import Batch, MicroBatch, TokenSequence
 from headscope.core.arguments import check_fits, own_scores, whole_number
 from headscope.core.devices import cpu_by_default
 from headscope.core.heads import HeadLike
+from headscope.core.layers import check_layers
 from headscope.core.progress import progress_bar
-from headscope.engine.forward import Runner
+from headscope.engine.ablating import Ablation, Ablator, head_mask
 from headscope.engine.provenance import provenance
+from headscope.engine.runner import Runner
+from headscope.models.anatomy import anatomy_of
 from headscope.models.loading import ModelLike
-from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
 from headscope.scores.definitions import choose_scores
 from headscope.scores.distributed import score_shared
@@ -86,14 +85,16 @@ def score_heads(
     if distributed and (per_token or patterns is not None):
         raise ValueError("per_token and patterns are not gathered across ranks; leave distributed=True out")
     anatomy = anatomy_of(model, stack)
-    runner, vocabulary = Runner(anatomy, backend), Vocabulary(anatomy, tokenizer)
-    chosen_layers = _check_layers(layers, anatomy.layers)
-    ablation: Ablation | None = None if ablate is None else as_ablation(ablate)
+    vocabulary = Vocabulary(anatomy, tokenizer)
+    ablation = ablate if ablate is None or isinstance(ablate, Ablation) else Ablation(ablate)
 
     # A stream is read as it is scored, unless an argument or a result is laid out like the batch.
     laid_out = per_token or any(x is not None for x in (query_mask, targets, spans, patterns))
     streaming = is_stream(batch) and not laid_out and not (ablation and ablation.needs_whole_batch)
-    whole = Batch([], 0, 0) if streaming else read_batch(batch, vocabulary)
+    whole, parts = first_and_all(batch, vocabulary) if streaming else (read_batch(batch, vocabulary), None)
+    runner = Runner(anatomy, whole, backend)
+    anatomy = runner.anatomy
+    chosen_layers = sorted(set(check_layers(layers, anatomy.layers)))
 
     own_targets, own_spans = own_scores(targets, spans, whole.shape, torch.device("cpu"))
     _check_columns(own_targets, own_spans, whole.source_width if anatomy.stack == "cross" else whole.width)
@@ -116,15 +117,15 @@ def score_heads(
     )
     if not names and not (scorer.patterns and scorer.patterns.layers):
         raise ValueError("nothing was asked for: name at least one score, or a head for patterns")
-    edits = ablation and PassAblation(ablation, runner, vocabulary, whole)
+    known = None if streaming else whole
+    ablator = ablation and Ablator(head_mask(ablation.heads, runner), ablation, runner, vocabulary, known)
 
     def add(micro: MicroBatch) -> None:
-        with edits.applied(micro) if edits else nullcontext():
-            scorer.add(micro)
+        scorer.add(micro, [ablator.edit(ablator.replacement.for_rows(micro.rows))] if ablator else [])
 
     sizes: Counter[str] = Counter()
-    sequences = _counted(read_batches(batch, vocabulary) if streaming else [whole], sizes)
-    passes = _shown(micro_batches(sequences, anatomy, pass_tokens), sum(map(len, whole.sequences)), progress)
+    passes = runner.micro_batches(known, _counted(parts or [whole], sizes), pass_tokens)
+    passes = _shown(passes, 0 if streaming else sum(map(len, whole.sequences)), progress)
     if distributed:
         score_shared(scorer, passes, add)
     else:
@@ -132,7 +133,7 @@ def score_heads(
             add(micro)
 
     settings = {"layers": scorer.layers, "rows": rows, "exclude_first": bool(exclude_first)}
-    settings |= {"ablation": edits and edits.description, "default_probe": batch is None}
+    settings |= {"ablation": ablator and ablator.describe(), "default_probe": batch is None}
     info = provenance(runner) | settings | sizes
     maps = scorer.patterns.result() if scorer.patterns else None
     if maps is not None:
@@ -170,16 +171,6 @@ def attention_patterns(
     """
     wanted = Patterns(heads, queries, pool, top_k, received)
     return score_heads(model, batch, scores=(), patterns=wanted, **options).patterns
-
-
-def _check_layers(layers: Any, count: int) -> list[int]:
-    if layers is None or isinstance(layers, slice):
-        layers = range(count)[layers or slice(None)]
-    listed = torch.as_tensor(layers).flatten().tolist() if isinstance(layers, numbers.Number | torch.Tensor) else layers
-    chosen = sorted({whole_number("a layer", layer, 0) for layer in listed})
-    if not chosen or chosen[-1] >= count:
-        raise ValueError(f"layers must be one or more of 0 to {count - 1}, not {chosen}")
-    return chosen
 
 
 def _check_columns(targets: dict[str, torch.Tensor], spans: dict[str, torch.Tensor], width: int) -> None:

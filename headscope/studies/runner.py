@@ -19,6 +19,7 @@ import headscope
 from headscope.core.devices import cpu_by_default
 from headscope.core.files import FIGURE_METADATA, atomic_path, check_writable
 from headscope.core.text import model_name, printable
+from headscope.engine.in_force import blocks_in_force
 from headscope.models.loading import check_device, given_tokenizer, load_tokenizer
 from headscope.studies.catalog import STUDIES, import_study
 from headscope.studies.folder import CHECKPOINTS, FORMAT, RESULTS, claim_folder, plain, read_json, write_json
@@ -116,6 +117,8 @@ def _checksums(model: nn.Module | None, tokenizer: Any, settings: dict[str, Any]
     sums = {name: _crc32([path.read_bytes()]) for name, path in settings.items() if isinstance(path, Path)}
     if model is not None:
         sums["weights"] = _crc32(p.detach().cpu().reshape(-1).view(torch.uint8).numpy() for p in model.parameters())
+        if blocks := blocks_in_force(model.modules()):
+            sums["edits"] = _crc32(f"{block.note} {block.as_loaded}".encode() for block in blocks)
     if tokenizer is not None:
         sums["vocabulary"] = _crc32([repr(sorted(tokenizer.get_vocab().items())).encode()])
     return sums

@@ -8,21 +8,23 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from headscope.concepts.states import Layers, check_layers
+from headscope.batches.layout import Layout
+from headscope.batches.sequences import pack, tokens_per_pass
 from headscope.core.arguments import check_fits, whole_number
 from headscope.core.devices import cpu_by_default
+from headscope.core.layers import Layers, check_layers
 from headscope.core.progress import progress_bar
 from headscope.core.result import Result, frame
 from headscope.core.transfers import Downloads, select, to_device
-from headscope.engine.branches import Line, group_trees, grow_trees, run_trees
+from headscope.engine.branches import Line, grow_trees, run_trees
 from headscope.engine.decoding import continue_greedily
-from headscope.engine.forward import MODEL_LOCK, Runner
+from headscope.engine.edits import stream_edit
 from headscope.engine.provenance import provenance
 from headscope.engine.replay import Replay
-from headscope.engine.residuals import editing_stream
+from headscope.engine.runner import Runner
+from headscope.models.anatomy import anatomy_of
 from headscope.models.loading import ModelLike
 from headscope.models.structure import Anatomy
-from headscope.models.survey import anatomy_of
 from headscope.models.tokens import Vocabulary
 from headscope.tasks.arithmetic import final_number, solution_ended
 from headscope.tasks.task import Task
@@ -85,8 +87,10 @@ def evaluate(
     """
     if not isinstance(task, Task):
         raise TypeError(f"expected a Task, such as tasks.ioi(tokenizer), not a {type(task).__name__}")
-    anatomy = anatomy_of(model)
-    replay = Replay(Runner(anatomy))
+    runner = Runner(anatomy_of(model))
+    anatomy, replay = runner.anatomy, Replay(runner)
+    if runner.predicts_masked:
+        raise ValueError(f"{anatomy.name} does not predict next tokens, which tasks need")
     _check_fit(anatomy, task)
     layers = (
         [] if states is False or states is None else check_layers(None if states is True else states, anatomy.layers)
@@ -107,8 +111,6 @@ def _info(runner: Runner, task: Task) -> dict[str, Any]:
 
 
 def _check_fit(anatomy: Anatomy, task: Task) -> None:
-    if anatomy.predicts_masked:
-        raise ValueError(f"{anatomy.name} does not predict next tokens, which tasks need")
     vocabulary = Vocabulary(anatomy)
     vocabulary.check(torch.tensor(task.token_ids))
     if task.tokenizer is not None:
@@ -154,20 +156,20 @@ def _run(
 ) -> tuple[Tensor, dict[Line, list[int]], dict[Line, Tensor]]:
     """The last block's outputs [n, d]; which of them each line reads; and each line's states [layers, d]."""
     anatomy = replay.runner.anatomy
-    trees = grow_trees(lines, anatomy)
+    trees = grow_trees(lines, replay)
     finals: list[Tensor] = []
     readers: dict[Line, list[int]] = {}
     states: dict[Line, Tensor] = {}
     ends: dict[Line, tuple[int, int]] = {}
     kept: dict[int, Tensor] = {}
 
-    def keep(layer: int, stream: Tensor) -> None:
+    def keep(layer: int, stream: Tensor, _: Layout) -> None:
         if not finals:
             check_fits("the states", 8 * len(layers) * len(lines) * stream.shape[2], "choose fewer layers")
         downloads.then(partial(kept.__setitem__, layer), select(stream, torch.tensor(list(ends.values())).T))
 
     with progress_bar(description, "tokens", sum(map(len, trees)), show=progress) as bar:
-        for group in group_trees(trees, anatomy):
+        for group in pack(trees, lambda tree: (len(tree),), tokens_per_pass(anatomy.device), replay.runner.can_pad):
             places: dict[tuple[int, int], int] = {}
             before = sum(map(len, finals))
             ends.clear()
@@ -176,8 +178,9 @@ def _run(
                     read = [(row, column) for column in path[len(line.prompt) - 1 :]]
                     readers[line] = [places.setdefault(place, before + len(places)) for place in read]
                     ends[line] = read[0]
-            with MODEL_LOCK, editing_stream(anatomy, set(layers), keep), Downloads() as downloads:
-                finals.append(select(run_trees(replay, group), torch.tensor(list(places)).T))
+            with Downloads() as downloads:
+                final = run_trees(replay, group, [stream_edit(anatomy, set(layers), keep, only_reads=True)])
+                finals.append(select(final, torch.tensor(list(places)).T))
             if layers:
                 states.update(zip(ends, torch.stack([kept[layer].float() for layer in layers], 1), strict=True))
             bar.update(sum(map(len, group)))
@@ -203,8 +206,6 @@ def _unembed(replay: Replay, finals: Tensor, sources: Tensor, targets: Tensor) -
 
 
 def _solve(runner: Runner, task: Task, limit: int, progress: bool) -> Evaluation:
-    anatomy = runner.anatomy
-
     def text(ids: Any) -> str:
         return task.tokenizer.decode(ids, skip_special_tokens=True)
 
@@ -213,11 +214,11 @@ def _solve(runner: Runner, task: Task, limit: int, progress: bool) -> Evaluation
 
     prompts = [example.prompt for example in task.examples]
     order = torch.tensor([len(prompt) for prompt in prompts]).argsort(stable=True)
-    at_once = 1 if anatomy.equal_lengths else max(_CACHED_TOKENS // (max(map(len, prompts)) + limit), 1)
+    at_once = 1 if not runner.can_pad() else max(_CACHED_TOKENS // (max(map(len, prompts)) + limit), 1)
     solutions = [""] * len(task)
     with progress_bar(f"solving {task.name}", "problems", len(task), show=progress) as bar:
         for group in map(Tensor.tolist, order.split(at_once)):
-            written = continue_greedily(anatomy, [prompts[index] for index in group], limit, finished)
+            written = continue_greedily(runner, [prompts[index] for index in group], limit, finished)
             for index, ids in zip(group, written, strict=True):
                 solutions[index] = text(ids)
             bar.update(len(group))

@@ -71,8 +71,10 @@ def test_each_row_can_try_its_own_ablation():
     entropy = headscope.score_heads(model, sequences, ablate=mask, per_token=True).per_token["entropy"]
     with headscope.ablate(model, mask):
         logits = model(IDS).logits
-        with pytest.raises(ValueError, match="reorder"):
-            headscope.score_heads(model, sequences)
+        inside = headscope.score_heads(model, sequences, per_token=True).per_token["entropy"]
+        with pytest.raises(ValueError, match="has 3 rows, but the batch has 2"):
+            headscope.score_heads(model, sequences[:2])
+    torch.testing.assert_close(inside, entropy, equal_nan=True)
     for row, ids in enumerate(sequences):
         edited = without_heads(model, mask[row].nonzero().tolist())
         torch.testing.assert_close(entropy[:, :, row].nanmean(2), eager_scores(edited, [ids])["entropy"].float())

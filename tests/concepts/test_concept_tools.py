@@ -123,8 +123,7 @@ def test_patching_the_last_block_hands_one_prompt_the_others_prediction():
     vectors = headscope.residual_states(model, ids[:2], layers=-1)[0]
     with headscope.patch_task_vector(model, vectors.flip(0), -1):
         patched = model(ids[:2]).logits
-        with pytest.raises(ValueError, match="rows of your own batch"):
-            headscope.residual_states(model, ids[:2])
+        assert_close(headscope.residual_states(model, ids[:2], layers=-1)[0], vectors.flip(0))
     assert_close(patched[:, -1], clean[:, -1].flip(0))
     assert torch.equal(patched[:, :-1], clean[:, :-1])
     assert torch.equal(model(ids[:2]).logits, clean)

@@ -35,7 +35,9 @@ def test_chunks_on_a_gpu_are_bounded_and_add_up(form, monkeypatch):
     for rows in (20, 7):
         monkeypatch.setattr("headscope_kernels.attention.dense._GPU_CHUNK_ELEMENTS", rows * ids.numel() * HEADS)
         with simulated_cuda() as cuda:
-            found = plain(headscope.attention_patterns(on_one_device(model), ids, backend="eager", **form))
+            headscope.check(on_one_device(model))  # which verifies the eager route
+            cuda.reset()
+            found = plain(headscope.attention_patterns(model, ids, backend="eager", **form))
         torch.testing.assert_close(found, plain(expected), equal_nan=True)
         launches.append(cuda.launches["softmax"])
     assert launches[1] - launches[0] == LAYERS * 2 * 2  # two more chunks, for the rows and for the pattern

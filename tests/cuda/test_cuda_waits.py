@@ -12,9 +12,6 @@ from public_calls import CALLS, IDS, PASSES, plain
 from simulated_cuda import DEVICES, on_one_device, simulated_cuda, split_in_two
 from tiny import DECODERS, WIDTH, build, random_ids
 
-# These read weights, outside any pass. Each read waits, to check that the weight has not changed since it was found.
-READ_WEIGHTS = ("direct", "copying", "project", "shuffle")
-
 
 def llama(layers):
     model_type, options = DECODERS["llama"]
@@ -35,6 +32,8 @@ def waits(call, layers):
         for block in model.model.layers:
             block.register_forward_pre_hook(start_block)
             block.register_forward_hook(lambda *_: first_end.append(len(cuda.waits)))
+        CALLS[call](model)  # the first call also verifies the model, in passes of its own
+        first_end.clear()
         cuda.reset()
         CALLS[call](model)
     assert cuda.launches["linear"]
@@ -44,8 +43,6 @@ def waits(call, layers):
 @pytest.mark.parametrize("call", PASSES)
 def test_waits_do_not_grow_with_the_layers(call):
     shallow, deep = (waits(call, layers)[0] for layers in (2, 4))
-    if call in READ_WEIGHTS:
-        shallow, deep = ([p for p in places if not p.startswith("headscope.models.")] for places in (shallow, deep))
     assert sorted(deep) == sorted(shallow)
 
 

@@ -147,6 +147,11 @@ def reloaded(model):
         return headscope.load(path / "scores")
 
 
+def as_loaded(model):
+    with headscope.as_loaded(model):
+        return score(model)
+
+
 def logged(model):
     history = headscope.ScoreHistory()
     return headscope.log_head_scores(model, 3, history, padded(model)), history.at(3)
@@ -216,6 +221,7 @@ PASSES = {
     "ablate at a mask": lambda m: inside(headscope.ablate(m, column(m), positions=on(m, IDS > 8)), m),
     "generate": lambda m: generated(headscope.ablate(m, column(m), **resampled(m)), m),
     "backward": lambda m: trained(headscope.ablate(m, column(m), positions=-1), m),
+    "as loaded": as_loaded,
     "evaluate": lambda m: headscope.evaluate(m, padded(m), metric=difference(m)),
     "sweep": lambda m: headscope.ablation_sweep(m, padded(m), heads=["0.1", "1.2"], mode="mean", at=[2, 3]),
     "group sweep": lambda m: headscope.ablation_sweep(m, padded(m), groups=[column(m)], metric="kl", **resampled(m)),

@@ -6,7 +6,8 @@ import torch
 import headscope
 from headscope import tasks
 from headscope.engine.decoding import continue_greedily
-from headscope.models.survey import anatomy_of
+from headscope.engine.runner import Runner
+from headscope.models.anatomy import anatomy_of
 from headscope.studies.transformer import Shape, Transformer
 from headscope.tasks import Example, Task
 from letters import answer_log_probabilities, greedy, letter_tokenizer
@@ -115,21 +116,23 @@ def test_a_patch_lands_on_the_prompt_and_not_on_the_answer():
 def test_continuations_with_a_shared_cache_are_greedy(family):
     model, prefix = tiny_model(family), random_ids(7).tolist()
     prompts = [(*prefix, *random_ids(size, seed=size).tolist()) for size in (3, 0, 5, 1)]
-    assert continue_greedily(anatomy_of(model), prompts, 4, lambda _: False) == [greedy(model, p, 4) for p in prompts]
+    assert continue_greedily(Runner(anatomy_of(model)), prompts, 4, lambda _: False) == [
+        greedy(model, p, 4) for p in prompts
+    ]
 
 
 def test_a_patch_lands_on_each_prompts_end_while_generating():
     model, vector = tiny_model("gpt2"), torch.linspace(-9, 9, 48)
     prompts = [(3, 4, 5), (3, 4, 6, 7, 8)]
     with headscope.patch_task_vector(model, vector, 1):
-        written = continue_greedily(anatomy_of(model), prompts, 3, lambda _: False)
+        written = continue_greedily(Runner(anatomy_of(model)), prompts, 3, lambda _: False)
     for prompt, mine in zip(prompts, written, strict=True):
         with headscope.patch_task_vector(model, vector, 1, at=len(prompt) - 1):
             assert mine == greedy(model, prompt, 3) != greedy(tiny_model("gpt2"), prompt, 3)
 
 
 def test_generation_stops_where_the_positions_end():
-    [written] = continue_greedily(anatomy_of(tiny_model("gpt2")), [(3,) * 254], 10, lambda _: False)
+    [written] = continue_greedily(Runner(anatomy_of(tiny_model("gpt2"))), [(3,) * 254], 10, lambda _: False)
     assert len(written) == 3  # the last needs no position of its own
 
 

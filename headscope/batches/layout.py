@@ -1,0 +1,56 @@
+"""What a pass is given: the model's inputs, and which of the caller's tokens stands in each of their slots."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """For a pass over [b, t] tokens. All tensors are on the CPU."""
+
+    positions: Tensor  # [b, t]: each token's index among the real tokens of its row; -1 for padding
+    lengths: Tensor  # [b, 1]: the real tokens in the row's prompt. Later positions hold answers or generated tokens
+    rows: Tensor | None = None  # [b], in the caller's batch; None where the pass runs something else
+    columns: Tensor | None = None  # [b, t], likewise
+    shape: tuple[int, int] | None = None  # of the caller's batch; None for a stream
+    unlabelled: Tensor | None = None  # [b, 1]: `lengths`, less any tokens from the first label on
+    is_reference: bool = False  # the pass runs the batch that an ablation takes its replacements from
+
+    @classmethod
+    def of_prompt(cls, prompt: Tensor, first: int = 0, count: int | None = None) -> "Layout":
+        """`count` columns from `first` on, where `prompt` [B, T] marks real tokens and all later columns are real."""
+        (rows, width), lengths = prompt.shape, prompt.sum(1, keepdim=True)
+        columns = torch.arange(first, width if count is None else first + count).expand(rows, -1)
+        inside = (prompt.cumsum(1) * prompt - 1).take_along_dim(columns.clamp(max=width - 1), 1)
+        positions = inside.where(columns < width, lengths + columns - width)
+        return cls(positions, lengths, torch.arange(rows), columns, (rows, width))
+
+    def changed(self, change: Callable[[Tensor], Tensor]) -> "Layout":
+        """For a change along the first axis, such as taking some of the sequences."""
+        fields: dict[str, Any] = {name: change(x) if isinstance(x, Tensor) else x for name, x in vars(self).items()}
+        return Layout(**fields)
+
+
+class Feed(NamedTuple):
+    inputs: dict[str, Any]  # a transformers model's keyword arguments, padded on the right
+    layout: Layout
+    source: Layout | None = None  # the encoder's, where `layout` is a decoder's
+
+    @classmethod
+    def of_ids(cls, ids: Tensor) -> "Feed":
+        """For unpadded ids [b, t] that are not the caller's."""
+        layout = Layout(torch.arange(ids.shape[1]).expand(ids.shape[:2]), torch.full((len(ids), 1), ids.shape[1]))
+        return cls({"input_ids": ids, "attention_mask": torch.ones(ids.shape[:2], dtype=torch.long)}, layout)
+
+    def repeated(self, count: int) -> "Feed":
+        def repeat(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return torch.cat([value] * count)
+            return value * count if isinstance(value, list) else value
+
+        inputs = {name: repeat(value) for name, value in self.inputs.items()}
+        return Feed(inputs, self.layout.changed(repeat), self.source and self.source.changed(repeat))

@@ -1,0 +1,71 @@
+"""An edit: a function of the activation at one site of some layers, which is told where its tokens stand."""
+
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from headscope.batches.layout import Layout
+from headscope.core.devices import cpu_by_default
+from headscope.models.structure import Anatomy
+
+# (layer, activation [b, t, ...], layout) -> a new activation, or None to leave it as it is
+Change = Callable[[int, Tensor, Layout], Tensor | None]
+
+
+class StopPass(Exception):
+    """Ends a forward pass whose remaining layers no result needs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    anatomy: Anatomy
+    modules: Mapping[int, nn.Module]  # the user's own, by layer
+    on_input: bool  # else on their output
+    change: Change
+    only_reads: bool = False  # then it comes after all other edits and the user's hooks, and otherwise before the hooks
+    zeroed: Callable[[int, Layout], Tensor] | None = None  # where all it does is to zero heads: which, [b, t, heads]
+    by_position: bool = False  # it may treat the tokens of a pass differently
+    by_row: bool = False  # it is tied to one batch, and so leaves a reference batch alone
+    description: str = ""  # for the results' `info`
+
+    def attach(
+        self, layer: int, module: nn.Module, layout_of: Callable[[Tensor], Layout | None], wrap: Any = None
+    ) -> RemovableHandle:
+        """Hooks it onto that layer's module, or its twin. It rests wherever `layout_of(activation)` is None."""
+
+        @cpu_by_default
+        def hook(_: nn.Module, args: tuple[Any, ...], *output: Any) -> Any:
+            values = output[0] if output else args
+            activation = values[0] if isinstance(values, tuple | list) else values
+            layout = layout_of(activation)
+            changed = None if layout is None else self.change(layer, activation, layout)
+            return changed if changed is None or values is activation else type(values)((changed, *values[1:]))
+
+        register = module.register_forward_pre_hook if self.on_input else module.register_forward_hook
+        return register(wrap(hook) if wrap else hook, prepend=not self.only_reads)
+
+
+def stream_edit(anatomy: Anatomy, layers: Iterable[int], change: Change, **fields: Any) -> Edit:
+    """At the residual stream [b, t, width] after each of these blocks."""
+
+    def checked(layer: int, stream: Any, layout: Layout) -> Tensor | None:
+        if not isinstance(stream, Tensor) or stream.dim() != 3 or stream.shape[:2] != layout.positions.shape:
+            got = list(stream.shape) if isinstance(stream, Tensor) else f"a {type(stream).__name__}"
+            raise ValueError(
+                f"block {layer} of {anatomy.name} returns {got} for {list(layout.positions.shape)} tokens, not "
+                "[batch, length, width]; batch must be first"
+            )
+        return change(layer, stream, layout)
+
+    if anatomy.blocks is None:
+        raise ValueError(f"{anatomy.name} has no list with a block for each layer")
+    return Edit(anatomy, {layer: anatomy.blocks[layer] for layer in layers}, False, checked, **fields)
+
+
+def digest(*values: Any) -> str:
+    """Tells apart what is too long to describe."""
+    return f"{zlib.crc32(repr(values).encode()):08x}"

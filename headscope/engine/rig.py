@@ -1,0 +1,169 @@
+"""Forward passes on a twin of the user's model, with its attention in our hands. The model itself is never touched."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from headscope.batches.layout import Feed, Layout
+from headscope.core.arguments import check_fits
+from headscope.core.transfers import to_device
+from headscope.engine.edits import Edit, StopPass
+from headscope.engine.in_force import Hook
+from headscope.engine.interception import Interception
+from headscope.engine.interface import fused_attention
+from headscope.engine.speedups import speed_up
+from headscope.engine.tracking import Observer, Tracker
+from headscope.models.structure import Anatomy
+from headscope.models.twin import Twin
+
+HALF = (torch.float16, torch.bfloat16)
+_IMPLEMENTATION = "_attn_implementation_internal"
+
+
+class Route(NamedTuple):
+    # fused: our function on transformers' interface. eager, own: that function of the model's, with its softmax or its
+    # call of scaled_dot_product_attention caught. unseen: the model's own, left alone.
+    attention: Literal["fused", "eager", "own", "unseen"]
+    faster: bool = False  # with our linear layers
+    upcast: bool = False  # half-precision weights in float32 arithmetic
+
+
+class Resume(NamedTuple):
+    """The first `blocks` are not run. Each returns `output(its layer)`."""
+
+    blocks: int
+    output: Callable[[int], Any]
+
+
+class Rig:
+    """With `real`, the passes are the user's: their hooks fire, and non-finite attention is an error."""
+
+    def __init__(self, anatomy: Anatomy, route: Route, backend: str | None = None, *, real: bool = False) -> None:
+        self.anatomy, self.route, self._backend, self._real = anatomy, route, backend, real
+        self.backends: set[str] = set()  # those that ran
+        frozen = (
+            route.attention == "unseen"
+            and torch.is_grad_enabled()
+            and any(weight.is_inference() for weight in anatomy.model.parameters())
+        )
+        convert = partial(_converted, route.upcast) if route.upcast or frozen else None
+        self.twin = Twin(anatomy.wrapper, lambda hook: real and not isinstance(hook, Hook), convert)
+        self._device, self._blocks = anatomy.device, [self.twin.modules[block] for block in anatomy.blocks or ()]
+        self._own = [vars(config)[_IMPLEMENTATION] for config in self.twin.configs]
+        if route.upcast:  # flash attention has no float32
+            self._own = ["eager" if "flash" in str(name) else name for name in self._own]
+        if route.faster:
+            speed_up(list(dict.fromkeys(self.twin.modules.values())))
+
+    def run(
+        self,
+        feed: Feed,
+        edits: Sequence[Edit] = (),
+        observe: Observer | None = None,
+        wanted: set[int] | None = None,
+        *,
+        last: int | None = None,
+        resume: Resume | None = None,
+        **options: Any,
+    ) -> Any:
+        """The model's output; None if the pass ended early, at the attention of layer `last` or by StopPass.
+
+        `observe` sees the attention of the `wanted` layers. `options` go to the model.
+        """
+        edits = [edit for edit in edits if not (edit.by_row and feed.layout.is_reference)]
+        masks = [edit for edit in edits if self._goes_into_the_kernel(edit, edits)]
+        ablated = partial(_zeroed_heads, masks, feed.layout)
+        tracker = Tracker(self.anatomy, feed.inputs, wanted or set(), observe, last, ablated)
+        output = None
+        with ExitStack() as undo:
+            self._attach([edit for edit in edits if edit not in masks], feed, undo)
+            self._follow(tracker, undo)
+            for index, block in enumerate(self._blocks[: resume.blocks] if resume else ()):
+                # This is the slot that Module.compile fills: it stands in for the hooks as well as for forward.
+                undo.callback(vars(block).pop, "_compiled_call_impl")
+                vars(block)["_compiled_call_impl"] = partial(_skipped, resume, index)
+            with suppress(StopPass):
+                output = self._call(feed.inputs, options)
+        if self._real:
+            tracker.check_finite()
+        self.backends |= tracker.backends
+        return output
+
+    def _goes_into_the_kernel(self, edit: Edit, edits: Sequence[Edit]) -> bool:
+        """Zeroing does, unless an edit that it would overrule comes before it."""
+        ours = edit.anatomy.holder is self.anatomy.holder and edit.anatomy.stack == self.anatomy.stack
+        overrules = (other for other in edits[: edits.index(edit)] if other.on_input and not other.zeroed)
+        return bool(edit.zeroed) and ours and self.route.attention != "unseen" and not any(overrules)
+
+    def _attach(self, edits: Sequence[Edit], feed: Feed, undo: ExitStack) -> None:
+        changes, reads = ([edit for edit in edits if edit.only_reads is kind] for kind in (False, True))
+        for edit in (*reversed(changes), *reads):  # each change goes in front of those attached before it
+            layout = feed.source if feed.source and edit.anatomy.stack == "encoder" else feed.layout
+            for layer, module in edit.modules.items():
+                if module in self.twin.modules:
+                    undo.enter_context(edit.attach(layer, self.twin.modules[module], partial(_constant, layout)))
+
+    def _follow(self, tracker: Tracker, undo: ExitStack) -> None:
+        attention, names = self.route.attention, self._own
+        if attention == "fused":
+            holes = any((mask.diff() > 0).any() for name, mask in tracker.inputs.items() if name == "attention_mask")
+            names = [undo.enter_context(fused_attention(tracker.visit, self._backend, holes))] * len(names)
+        elif attention != "unseen":
+            names = ["eager"] * len(names) if attention == "eager" else names
+            if "eager" in names:
+                self._check_eager_fits(tracker.inputs)
+            heads = None if self.anatomy.config is None else self.anatomy.heads
+            undo.enter_context(Interception(tracker.visit, tracker.expect, self._backend, heads))
+        for config, name in zip(self.twin.configs, names, strict=True):
+            vars(config)[_IMPLEMENTATION] = name
+        for index, block in enumerate(self._blocks if attention != "unseen" else ()):
+            undo.enter_context(block.register_forward_pre_hook(partial(tracker.enter, index)))
+            undo.enter_context(block.register_forward_hook(tracker.leave))
+
+    def _call(self, inputs: dict[str, Any], options: dict[str, Any]) -> Any:
+        if self.anatomy.config is None:
+            return self.twin.root(to_device(inputs["input_ids"], self._device))
+        if self.anatomy.stack == "encoder":  # the decoder is never reached, but a model may check its input first
+            inputs = {"decoder_input_ids": inputs["input_ids"][:, :1], **inputs}
+        moved = {name: to_device(x, self._device) if isinstance(x, Tensor) else x for name, x in inputs.items()}
+        unneeded = {"use_cache": False, "output_attentions": False, "output_hidden_states": False}
+        with ExitStack() as undo:
+            for module in self.twin.modules.values():
+                if "rope_type" in vars(module):  # a dynamic RoPE follows the longest input so far
+                    undo.callback(_restore, module, dict(vars(module)), dict(module._buffers))
+            return self.twin.root(**moved, **unneeded | options)
+
+    def _check_eager_fits(self, inputs: dict[str, Any]) -> None:
+        masks = [mask for name, mask in inputs.items() if name.endswith("attention_mask")]
+        batch, length = len(masks[0]), max(mask.shape[1] for mask in masks)
+        size = 3 * batch * self.anatomy.heads * length**2 * 4  # logits, masked logits and weights
+        what = f"{self.anatomy.name} needs its eager attention, which at {length:,} tokens"
+        check_fits(what, size, "use shorter sequences", self._device)
+
+
+def _converted(upcast: bool, tensor: Tensor) -> Tensor:
+    if upcast and tensor.dtype in HALF:
+        return tensor.detach().float()
+    return tensor.clone() if tensor.is_inference() else tensor  # autograd cannot keep what inference mode made
+
+
+def _zeroed_heads(edits: Sequence[Edit], layout: Layout, layer: int) -> Tensor | None:
+    masks = [edit.zeroed(layer, layout) for edit in edits if edit.zeroed and layer in edit.modules]
+    return torch.stack(torch.broadcast_tensors(*masks)).any(0) if masks else None
+
+
+def _constant(layout: Layout, _: Tensor) -> Layout:
+    return layout
+
+
+def _skipped(resume: Any, layer: int, *_: Any, **__: Any) -> Any:
+    return resume.output(layer)
+
+
+def _restore(module: nn.Module, fields: dict[str, Any], buffers: dict[str, Any]) -> None:
+    vars(module).update(fields)
+    module._buffers.update(buffers)

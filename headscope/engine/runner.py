@@ -1,0 +1,193 @@
+"""The one object through which every analysis runs a model."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from headscope.batches.layout import Feed, Layout
+from headscope.batches.sequences import Batch, MicroBatch, TokenSequence, pack_sequences, tokens_per_pass
+from headscope.core.arguments import whole_number
+from headscope.core.caching import cached
+from headscope.engine.calls import CannotFollow
+from headscope.engine.edits import Change, Edit
+from headscope.engine.in_force import blocks_in_force
+from headscope.engine.rig import Resume, Rig, Route
+from headscope.engine.sites import find_head_sites, find_layers
+from headscope.engine.survey import Finding, Survey, failure_as_reason
+from headscope.engine.tracking import Observer
+from headscope.models.structure import Anatomy
+from headscope_kernels.attention import BACKENDS
+
+_MOST_LAYERS = 4096
+
+
+class Runner:
+    """Runs passes over a twin of the model, on a route that has been verified, with the edits that are in force.
+
+    `batch` is the caller's, or the first part of a stream. Unless a backend is named, what the kernels cannot follow
+    takes a slower route.
+    """
+
+    def __init__(self, anatomy: Anatomy, batch: Batch | None = None, backend: str | None = None) -> None:
+        if backend is not None and backend not in (*BACKENDS, "eager"):
+            raise ValueError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}, eager")
+        modules = list(anatomy.wrapper.modules())
+        blocks = blocks_in_force(modules)
+        self.edits = [block.edit for block in blocks if block.edit]
+        self.notes = [block.note for block in blocks if block.note]
+        self.backends: set[str] = set()  # those that ran
+        self.survey, self._asked, self._real = Survey(anatomy, modules), backend, True
+        self._ruled_out: dict[str, str] = {}
+        self._rigs: dict[Route, Rig] = {}
+        self.anatomy = self.survey.anatomy = anatomy if anatomy.layers else self._with_layers(anatomy)
+        as_loaded = not anatomy.takes_ids or any(block.as_loaded for block in blocks)
+        self._upcast = not as_loaded and self.survey.remember("float32", self.survey.needs_float32)
+        self._choose_route(self._vetted(batch.sequences[0]) if batch and batch.sequences else None)
+        self.anatomy = dataclasses.replace(self.anatomy, heads=max(self.finding.heads.values(), default=anatomy.heads))
+
+    def _with_layers(self, anatomy: Anatomy) -> Anatomy:
+        rig = partial(Rig, dataclasses.replace(anatomy, layers=_MOST_LAYERS), Route("own"))
+        with failure_as_reason() as failure:
+            name, layers = self.survey.remember("layers", lambda: find_layers(rig(), self.survey.feed(None)))
+        if failure or not layers:
+            neither = "it calls neither scaled_dot_product_attention nor a softmax over [batch, heads, queries, keys]"
+            raise ValueError(f"cannot follow {anatomy.name}: {next(iter(failure), neither)}")
+        blocks: Any = None if name is None else anatomy.wrapper.get_submodule(name)
+        return dataclasses.replace(anatomy, blocks=blocks, layers=layers)
+
+    def _choose_route(self, like: TokenSequence | None) -> None:
+        self._like, self.finding = like, Finding(Route("unseen"), {})
+        if self.anatomy.takes_ids:
+            find = partial(self.survey.find_route, like, self._asked, self._upcast, self._ruled_out)
+            self.finding = self.remember("route", find)
+
+    def remember(self, question: str, find: Callable[[], Any]) -> Any:
+        """An answer about this model, for this form of input and this way of running it."""
+        form = self._like.form if self._like and (self._like.extras or self._like.source) else None
+        return self.survey.remember((question, form, self._asked, self._upcast, *self._ruled_out), find)
+
+    def _vetted(self, sequence: TokenSequence) -> TokenSequence:
+        """Without the keys that the model does not read, such as a dataset's other columns."""
+        source = sequence.source and self._vetted(sequence.source)
+        if source is sequence.source and not sequence.extras:
+            return sequence
+        extras = {name: x for name, x in sequence.extras.items() if self.survey.reads(name, sequence)}
+        return dataclasses.replace(sequence, extras=extras, source=source)
+
+    def on_trial(self) -> tuple["Runner", Feed]:
+        """For verifying: a runner with none of the user's hooks or edits, and a short input like theirs."""
+        trial = copy.copy(self)
+        trial.edits, trial.backends, trial._rigs, trial._real = [], set(), {}, False
+        return trial, self.survey.feed(self._like)
+
+    def can_pad(self) -> bool:
+        find = partial(self.survey.ignores_padding, self._like, self.finding.route, self._asked)
+        return not self.anatomy.equal_lengths and self.remember("padding", find)
+
+    @property
+    def can_share_tokens(self) -> bool:
+        """Whether rows that begin alike may share that part. What reads positions counts on whole rows."""
+        twins = self._rig(self.finding.route).twin.modules.values()
+        watched = any(m._forward_pre_hooks.keys() & m._forward_pre_hooks_with_kwargs.keys() for m in twins)
+        return not (watched or self.anatomy.whole_rows or any(edit.by_position for edit in self.edits))
+
+    @cached
+    def predicts_masked(self) -> bool:
+        """Whether its logits are about the token at each position, rather than the next."""
+        find = partial(self.survey.predicts_masked, self._like, self.finding.route)
+        return self.anatomy.config is not None and self.anatomy.stack is None and self.remember("masked", find)
+
+    def micro_batches(
+        self, batch: Batch | None, sequences: Iterable[TokenSequence] | None = None, pass_tokens: int | None = None
+    ) -> Iterator[MicroBatch]:
+        """Of the batch, or just these of its sequences; or of a stream of sequences."""
+        size = tokens_per_pass(self.anatomy.device) if pass_tokens is None else whole_number("pass_tokens", pass_tokens)
+        vetted = map(self._vetted, batch.sequences if batch and sequences is None else sequences or ())
+        for group in pack_sequences(vetted, size, self.can_pad):
+            if self._like is None or group[0].form != self._like.form:
+                self._choose_route(group[0])
+            yield MicroBatch(group, batch.shape, batch.source_width) if batch else MicroBatch(group)
+
+    def run(
+        self,
+        feed: Feed,
+        edits: Sequence[Edit] = (),
+        observe: Observer | None = None,
+        layers: Collection[int] = (),
+        *,
+        stop: bool = False,
+        resume: Resume | None = None,
+    ) -> Any:
+        """The model's output under these further edits; None if one of them ends the pass with StopPass.
+
+        `observe` is shown the attention of those of `layers` that have any. With `stop`, the pass ends there.
+        """
+        wanted, last = set(layers), max(layers) if stop else None
+        if observe and not wanted & self.heads.keys():
+            raise self._refusal("the layers asked for have no softmax attention over tokens")
+        while True:
+            rig = self._rig(self.finding.route)
+            try:
+                with torch.no_grad():
+                    output = rig.run(feed, [*self.edits, *edits], observe, wanted, last=last, resume=resume)
+            except CannotFollow as reason:  # on this input, though not on the sample
+                self._ruled_out = self._ruled_out | {rig.route.attention: str(reason)}
+                self._choose_route(self._like)
+                if not self.finding.heads:
+                    raise self._refusal(str(reason)) from None
+            else:
+                self.backends |= rig.backends
+                return output
+
+    def run_unseen(
+        self, feed: Feed, edits: Sequence[Edit] = (), *, resume: Resume | None = None, **options: Any
+    ) -> Any:
+        """As `run`, on the model's own attention, which takes gradients and a KV cache. `options` go to the model."""
+        rig = self._rig(self.finding.route._replace(attention="unseen"))
+        return rig.run(feed, [*self.edits, *edits], resume=resume, **options)
+
+    def _rig(self, route: Route) -> Rig:
+        if route not in self._rigs:
+            self._rigs[route] = Rig(self.anatomy, route, self._asked, real=self._real)
+        return self._rigs[route]
+
+    def _refusal(self, reason: str) -> ValueError:
+        route = f" with the {self._asked!r} backend" if self._asked else ""
+        hint = "; leave backend= out to use its eager attention" if self._asked in BACKENDS else ""
+        return ValueError(f"cannot follow {self.anatomy.name}{route}: {reason}{hint}")
+
+    @property
+    def heads(self) -> dict[int, int]:
+        """How many each layer with attention has."""
+        if not self.finding.heads:
+            raise self._refusal(str(self.finding.because))
+        return self.finding.heads
+
+    @cached
+    def _head_sites(self) -> dict[int, nn.Module]:
+        def find() -> dict[int, str]:
+            route = self.finding.route._replace(faster=False)
+            return find_head_sites(Rig(self.anatomy, route, self._asked), self.survey.feed(self._like))
+
+        names = self.remember("sites", find) if self.heads else {}
+        return {layer: self.anatomy.wrapper.get_submodule(name) for layer, name in names.items()}
+
+    def head_edit(self, layers: Iterable[int], change: Change, **fields: Any) -> Edit:
+        """At the heads' outputs [b, t, heads, size] in each of these layers."""
+        layers, heads = list(layers), self.heads
+        if missing := set(layers) - self._head_sites.keys():
+            raise ValueError(
+                f"cannot edit the heads of {self.anatomy.name}: layer {min(missing)} mixes its heads, or shares or "
+                "bypasses its output projection"
+            )
+
+        def by_head(layer: int, joined: Tensor, layout: Layout) -> Tensor | None:
+            changed = change(layer, joined.unflatten(2, (heads[layer], -1)), layout)
+            return None if changed is None else changed.flatten(2)
+
+        return Edit(self.anatomy, {layer: self._head_sites[layer] for layer in layers}, True, by_head, **fields)
