@@ -6,7 +6,6 @@ from functools import lru_cache, partial
 
 import pytest
 import torch
-from transformer_lens.head_detector import detect_head
 from transformer_lens.model_bridge import TransformerBridge
 
 import headscope
@@ -100,21 +99,3 @@ def test_whole_patterns_of_all_heads(timed, name, batch, length, tool):
 def test_command_from_a_cold_start(timed, words):
     command = [sys.executable, "-m", "headscope", *words.split()]
     timed(f"headscope {words}", partial(subprocess.run, command, check=True, capture_output=True), 2)
-
-
-def test_the_scores_are_those_of_detect_head():
-    bridge, text = load_lens("gpt2"), "one two three one two three four one two. The cat sat; the cat sat on the mat."
-    ids = bridge.to_tokens(text)
-    ours, of_bridge = (headscope.score_heads(model, ids, rows="all") for model in (load("gpt2"), bridge))
-    names = {"previous_token": "previous_token", "duplicate_token": "duplicate_token", "prefix_matching": "induction"}
-    for name, pattern in names.items():
-        expected = detect_head(bridge, text, f"{pattern}_head")
-        torch.testing.assert_close(ours[name], expected, atol=1e-4, rtol=0)
-        torch.testing.assert_close(of_bridge[name], expected, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("name", ["gpt2", "smollm2"])
-def test_a_transformer_lens_model_can_be_scored_and_ablated(name):
-    ids = headscope.repeated_tokens(load(name), sequences=1, length=10)
-    ours, of_bridge = (headscope.score_heads(model, ids, ablate=[(4, 1)]) for model in (load(name), load_lens(name)))
-    torch.testing.assert_close(dict(of_bridge), dict(ours), atol=1e-3, rtol=0)

@@ -45,12 +45,13 @@ class Block:
     note: str = ""  # for the results' `info`
     edit: Edit | None = None
     as_loaded: bool = False
-    thread: threading.Thread | None = field(default_factory=threading.current_thread)  # None: it holds for all
+    swaps_weights: bool = False  # then it holds for all threads
+    thread: threading.Thread = field(default_factory=threading.current_thread)
     open: bool = True
 
     @property
     def is_ours(self) -> bool:
-        return self.open and self.thread in (None, threading.current_thread())
+        return self.open and (self.swaps_weights or self.thread is threading.current_thread())
 
 
 def blocks_in_force(modules: Iterable[nn.Module]) -> list[Block]:

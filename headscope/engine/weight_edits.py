@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from headscope.core.heads import Head
 from headscope.core.transfers import Downloads
 from headscope.engine.edits import digest
-from headscope.engine.in_force import Block, marking, uncompiled
+from headscope.engine.in_force import Block, blocks_in_force, marking, uncompiled
 from headscope.models.checkpoint import plain_name
 from headscope.models.structure import unwrap
 from headscope.models.weight_layout import Layout, fuse, open_layout
@@ -37,7 +37,10 @@ def edited(model: nn.Module, layout: Layout, edits: Edits) -> Iterator[None]:
     # Of a wrapper and the module that it wraps, which share a plain name, the inner one comes last and stays.
     modules = {plain_name(name): module for name, module in unwrap(model).named_modules()}
     adapted = {plain_name(name) for name, module in unwrap(model).named_modules() if hasattr(module, "base_layer")}
-    with marking(unwrap(model), Block(_describe(edits), thread=None)), uncompiled(), ExitStack() as undo:
+    block = Block(_describe(edits), swaps_weights=True)
+    with marking(unwrap(model), block), uncompiled(), ExitStack() as undo:
+        if any(other.thread is not block.thread for other in blocks_in_force(model.modules())):
+            raise ValueError("another thread is editing this model's weights; give each thread a copy of the model")
 
         def swap(name: str, attribute: str, value: object) -> None:
             undo.callback(_restore, modules[name], attribute, getattr(modules[name], attribute))

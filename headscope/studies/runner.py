@@ -25,6 +25,7 @@ from headscope.studies.catalog import STUDIES, import_study
 from headscope.studies.folder import CHECKPOINTS, FORMAT, RESULTS, claim_folder, plain, read_json, write_json
 from headscope.studies.run import Run
 from headscope.studies.settings import choose_settings
+from headscope_kernels.linear import repeatable
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ def run_study(
             logger.warning("%s already holds this run's results, so nothing ran", printable(folder))
             return finished
         run = Run(seed, device, folder / CHECKPOINTS, progress, model, tokenizer)
-        with run.seeded("study"):
+        with run.seeded("study"), repeatable():
             findings = study.measure(settings, run)
         results = {**record, "versions": _versions(), "threads": torch.get_num_threads(), **findings}
         figures = {f"{stem}.png": figure for stem, figure in study.draw(plain(results, keep_nan=True)).items()}

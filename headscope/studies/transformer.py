@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from headscope_kernels.linear import REPEATABLE, linear
+from headscope_kernels.linear import linear
 
 ROPE_THETA = 10_000.0
 
@@ -42,7 +42,7 @@ def rotate(vectors: Tensor, turns: Tensor) -> Tensor:
 
 class Linear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
-        return linear(inputs, self.weight, self.bias, REPEATABLE)
+        return linear(inputs, self.weight, self.bias)
 
 
 class Attention(nn.Module):

@@ -24,6 +24,7 @@ WAYS_TO_GENERATE = {
     "chunked prefill": {"prefill_chunk_size": 5},
     "prompt lookup": {"prompt_lookup_num_tokens": 3},
     "prefilled cache": {},
+    "static cache": {"cache_implementation": "static"},
 }
 
 

@@ -232,3 +232,16 @@ def test_a_child_forked_during_another_threads_pass_works():
 
     traced(call, model, random_moments(call, tiny_model("llama"), 8), fork_from_another_thread)
     assert set(statuses) == {0}
+
+
+def test_only_one_thread_at_a_time_may_swap_weights():
+    def shuffle():
+        with pytest.raises(ValueError, match="another thread"), headscope.shuffle_heads(model, ["0.1", "1.1"], "OV"):
+            pass
+        return headscope.score_heads(model, IDS).info["edits"]
+
+    model = tiny_model("llama")
+    before = snapshot(model)
+    with headscope.shuffle_heads(model, ["0.2", "2.1"], "OV"):
+        assert in_threads(shuffle)[0].startswith("edited weights of 2 heads")
+    assert snapshot(model) == before

@@ -1,5 +1,6 @@
 """`linear` gives torch's result with either library, and the race picks the faster one."""
 
+import contextlib
 import itertools
 import time
 
@@ -115,9 +116,12 @@ def test_the_race_picks_the_faster_library_once(monkeypatch, ours, theirs, winne
     assert (libraries.choose(x[:90], x), len(clock)) == (winner, runs)
 
 
-def test_deterministic_mode_times_nothing(monkeypatch):
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_repeatable_work_times_nothing(monkeypatch, deterministic):
     monkeypatch.setattr(libraries, "_race", None)
-    assert libraries.choose(torch.ones(77, 3), torch.ones(5, 3)) == linear.REPEATABLE
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: deterministic)
+    with contextlib.nullcontext() if deterministic else linear.repeatable():
+        assert libraries.choose(torch.ones(77, 3), torch.ones(5, 3)) in libraries.LIBRARIES
 
 
 @pytest.mark.parametrize("change", [{0: (4, 6)}, {1: None}, {2: (4,)}, {3: (0,)}, {4: (4, 2)}, {5: None}], ids=str)

@@ -8,21 +8,21 @@ from torch import Tensor
 
 from headscope_kernels.attention.problem import DTYPES
 from headscope_kernels.linear.activations import Activation, recognise
-from headscope_kernels.linear.libraries import LIBRARIES, REPEATABLE, choose
+from headscope_kernels.linear.libraries import LIBRARIES, choose, repeatable
 
-__all__ = ["REPEATABLE", "Activation", "activated_linear", "linear", "recognise"]
+__all__ = ["Activation", "activated_linear", "linear", "recognise", "repeatable"]
 
 _MIN_MULTIPLICATIONS = 2**20  # below this, the call costs more than the product
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, library: str | None = None) -> Tensor:
-    """`torch.nn.functional.linear`, forwards and backwards. By default the library is chosen by timing."""
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, forwards and backwards."""
     if not _is_plain(x, weight, bias):
         return F.linear(x, weight, bias)
     if _needs_gradient(x, weight, bias):
-        return _Differentiable.apply(x, weight, bias, library)
+        return _Differentiable.apply(x, weight, bias)
     rows = x.flatten(0, -2)
-    return LIBRARIES[library or choose(rows, weight)](rows, weight, bias).view(*x.shape[:-1], -1)
+    return LIBRARIES[choose(rows, weight)](rows, weight, bias).view(*x.shape[:-1], -1)
 
 
 def activated_linear(
@@ -59,19 +59,18 @@ def _needs_gradient(*operands: Tensor | None) -> bool:
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, library: str | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.library = library
-        return linear(x, weight, bias, library).detach()  # not a view, so that callers may change it in place
+        return linear(x, weight, bias).detach()  # not a view, so that callers may change it in place
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), library = ctx.saved_tensors, ctx.library
+        x, weight = ctx.saved_tensors
         g, of_x, of_weight = gradient.flatten(0, -2).contiguous(), None, None
         if ctx.needs_input_grad[0]:
-            of_x = linear(g, weight.T, None, library).unflatten(0, gradient.shape[:-1])
+            of_x = linear(g, weight.T).unflatten(0, gradient.shape[:-1])
         if ctx.needs_input_grad[1]:  # the first operand gets copied in transposed order, so the narrower goes first
             x = x.flatten(0, -2)
             narrow = g.shape[1] <= x.shape[1]
-            of_weight = linear(g.T, x.T, None, library) if narrow else linear(x.T, g.T, None, library).T
-        return of_x, of_weight, g.sum(0) if ctx.needs_input_grad[2] else None, None
+            of_weight = linear(g.T, x.T) if narrow else linear(x.T, g.T).T
+        return of_x, of_weight, g.sum(0) if ctx.needs_input_grad[2] else None

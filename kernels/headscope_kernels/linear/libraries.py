@@ -6,6 +6,9 @@ use matrix units that ours cannot. So each kind of product is timed when it firs
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 import torch
@@ -14,8 +17,8 @@ from torch import Tensor
 
 from headscope_kernels.extension import INSTRUCTION_SETS, C, buffer, instruction_set
 
-# For work whose bits must not depend on a timing, such as training.
-REPEATABLE = "torch" if INSTRUCTION_SETS == ("baseline",) else "headscope"
+_UNTIMED = "torch" if INSTRUCTION_SETS == ("baseline",) else "headscope"
+_repeatable = ContextVar("repeatable", default=False)
 
 # torch is very slow in a half precision that the CPU has no instructions for.
 _NATIVE = {torch.float16: "_is_mkldnn_fp16_supported", torch.bfloat16: "_is_mkldnn_bf16_supported"}
@@ -62,6 +65,16 @@ def _widened(bias: Tensor | None) -> Tensor | None:
 LIBRARIES = {"headscope": our_linear, "torch": torch_linear}
 
 
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """For work whose bits must be the same in every process: within the block, no timing decides."""
+    before = _repeatable.set(True)
+    try:
+        yield
+    finally:
+        _repeatable.reset(before)
+
+
 def choose(x: Tensor, weight: Tensor) -> str:
     """The library for this product. A process keeps to its first choice for all products of about this shape."""
     if named := os.environ.get("HEADSCOPE_MATMUL"):
@@ -70,8 +83,8 @@ def choose(x: Tensor, weight: Tensor) -> str:
         return named
     if len(x) < _FEWEST_ROWS and x.dtype not in EMULATED:
         return "torch"
-    if torch.are_deterministic_algorithms_enabled():
-        return REPEATABLE
+    if _repeatable.get() or torch.are_deterministic_algorithms_enabled():
+        return _UNTIMED
     threads = torch.get_num_threads()
     rows = min(len(x), _SAMPLE_ROWS_PER_THREAD * threads)
     outputs, inputs = (min(size, _SAMPLE_WIDTH) for size in weight.shape)
