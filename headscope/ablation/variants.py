@@ -9,11 +9,14 @@ from torch import Tensor
 
 from headscope.batches.sequences import Batch, MicroBatch, tokens_per_pass
 from headscope.core.heads import Head
-from headscope.core.transfers import select
+from headscope.core.transfers import select, to_device
 from headscope.engine.ablating import Ablation, Ablator, head_mask
 from headscope.engine.replay import Replay
 from headscope.engine.rig import HALF
+from headscope.engine.suffixes import CleanRun, runs_suffixes
 from headscope.models.tokens import Vocabulary
+
+_KEYS_PER_TOKEN = 16  # this many earlier keys and values take the room of one token that is run
 
 
 class Variants(NamedTuple):
@@ -43,20 +46,30 @@ class Sweep:
         self._own_clean = runner.anatomy.arithmetic in HALF and not runner.finding.route.upcast
 
     def run(self, micro: MicroBatch, places: tuple[Tensor, ...]) -> Iterator[Variants]:
-        """First the clean run alone, and then the groups, each from the block of its first head on."""
-        replay, ablator, feed = self._replay, self._ablator, micro.feed
-        residuals = replay.residuals(feed)
-        clean = select(residuals[-1], places)
+        """First the clean run alone, and then the groups, each from its first block and position on."""
+        replay, ablator = self._replay, self._ablator
+        first = self._first_column(micro)
+        run = CleanRun(replay, micro.feed, keep=first > 0)
+        clean = select(run.residuals[-1], places)
         yield Variants(torch.zeros(0, dtype=torch.long), clean[None][:0], clean)
 
-        outputs = ablator.replacement.for_rows(micro.rows)
-        at_once = max(tokens_per_pass(replay.runner.anatomy.device) * 5 // 4 // micro.ids.numel(), 1)
+        first = first if run.has_keys else 0
+        (rows, columns), outputs = places, ablator.replacement.for_rows(micro.rows)
+        rerun, suffix = to_device(columns[:, None] >= first, clean.device), (rows, (columns - first).clamp(min=0))
+        tokens = max(micro.ids[:, first:].numel(), micro.ids.numel() // _KEYS_PER_TOKEN)
+        at_once = max(tokens_per_pass(replay.runner.anatomy.device) * 5 // 4 // tokens, 1)
         for start, indices in self._by_start.items():
             for groups in torch.tensor(indices).tensor_split(-(-len(indices) // at_once)):
                 masks = ablator.mask[groups]
-                if self._own_clean and len(groups) > 1:
+                if self._own_clean and (first or len(masks) > 1):
                     masks = torch.cat([masks, torch.zeros_like(masks[:1])])
-                before = torch.cat([residuals[start - 1]] * len(masks)) if start else None
-                final = replay.resume(feed.repeated(len(masks)), [ablator.edit(outputs, masks)], start, before)
-                states = select(final.unflatten(0, (len(masks), -1)).movedim(0, 2), places).transpose(0, 1)
+                final = run.rerun(len(masks), [ablator.edit(outputs, masks)], start, first)
+                states = select(final.movedim(0, 2), suffix).transpose(0, 1)
+                states = states.where(rerun, clean) if first else states
                 yield Variants(groups, states[: len(groups)], states[-1] if len(masks) > len(groups) else clean)
+
+    def _first_column(self, micro: MicroBatch) -> int:
+        """Before it, no token's state can change."""
+        changed = self._ablator.tokens(micro.layout) & self._ablator.replacement.differs(micro)
+        first = min(changed.any(0).nonzero()[:1, 0].tolist(), default=micro.ids.shape[1] - 1)
+        return first if first and micro.attended.equal(micro.real) and runs_suffixes(self._replay) else 0

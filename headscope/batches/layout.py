@@ -1,5 +1,6 @@
 """What a pass is given: the model's inputs, and which of the caller's tokens stands in each of their slots."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -45,6 +46,17 @@ class Feed(NamedTuple):
         """For unpadded ids [b, t] that are not the caller's."""
         layout = Layout(torch.arange(ids.shape[1]).expand(ids.shape[:2]), torch.full((len(ids), 1), ids.shape[1]))
         return cls({"input_ids": ids, "attention_mask": torch.ones(ids.shape[:2], dtype=torch.long)}, layout)
+
+    def from_column(self, first: int) -> "Feed":
+        """The same tokens at the same positions, without the columns before `first`."""
+        layout, (rows, width) = self.layout, self.layout.positions.shape
+        inputs = {"position_ids": torch.arange(width).expand(rows, -1), **self.inputs}
+        per_token = {name for name, x in inputs.items() if isinstance(x, Tensor) and x.shape[:2] == (rows, width)}
+        columns = None if layout.columns is None else layout.columns[:, first:]
+        return Feed(
+            {name: x[:, first:] if name in per_token else x for name, x in inputs.items()},
+            dataclasses.replace(layout, positions=layout.positions[:, first:], columns=columns),
+        )
 
     def repeated(self, count: int) -> "Feed":
         def repeat(value: Any) -> Any:

@@ -49,6 +49,7 @@ class Replacement:
             self._means = self._average(self._of_reference(None, sequences))
         elif mode == "resample":
             self._corrupted = read_batch(reference, vocabulary)
+            self._partners = {(sequence.row, sequence.others): sequence for sequence in self._corrupted.sequences}
             if batch is not None:
                 _check_lengths(batch.lengths, self._corrupted.lengths, torch.arange(batch.rows))
 
@@ -79,6 +80,16 @@ class Replacement:
                 tokens += int(micro.attended.sum())
                 self._read(micro, add)
         return {layer: (total / tokens).float() for layer, total in sums.items()}
+
+    def differs(self, micro: MicroBatch) -> Tensor:
+        """[b, t]: where a causal model's replacements may not be its own outputs."""
+        differs = micro.real.clone()
+        if self.mode == "resample" and not self._runner.edits:  # an edit may treat the two batches differently
+            for row, sequence in zip(differs, micro.sequences, strict=True):
+                other = self._partners.get((sequence.row, sequence.others))
+                if other and not (sequence.extras or other.extras):
+                    row[: len(other)] = (sequence.ids != other.ids).cumsum(0) > 0
+        return differs
 
     def for_rows(self, rows: Tensor | None = None) -> Outputs | None:
         """For passes over these rows of the batch, or over any. None stands for zeros."""

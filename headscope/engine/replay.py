@@ -26,7 +26,7 @@ Run = Callable[..., Any]  # `Runner.run` or `Runner.run_unseen`, perhaps with so
 class Replay:
     def __init__(self, runner: Runner, last: int | None = None, *, verify: bool = True) -> None:
         """With `last`, the model ends after that block, and gives no logits."""
-        self.runner, anatomy = runner, runner.anatomy
+        self.runner, self.last, anatomy = runner, last, runner.anatomy
         if last is None and anatomy.stack is not None:
             raise self._refusal("it is an encoder-decoder")
         if anatomy.blocks is None:

@@ -90,11 +90,14 @@ class Runner:
         return not self.anatomy.equal_lengths and self.remember("padding", find)
 
     @property
+    def needs_whole_rows(self) -> bool:
+        """It may, once a hook of the user's has changed an activation: that could be at a column that it counts."""
+        return self.anatomy.whole_rows or any(rig.twin.edited_by_hooks for rig in self._rigs.values())
+
+    @property
     def can_share_tokens(self) -> bool:
-        """Whether rows that begin alike may share that part. What reads positions counts on whole rows."""
-        twins = self._rig(self.finding.route).twin.modules.values()
-        watched = any(m._forward_pre_hooks.keys() & m._forward_pre_hooks_with_kwargs.keys() for m in twins)
-        return not (watched or self.anatomy.whole_rows or any(edit.by_position for edit in self.edits))
+        """Whether rows that begin alike may share that part. An edit by position counts on one line to a row."""
+        return not (self.needs_whole_rows or any(edit.by_position for edit in self.edits))
 
     @cached
     def predicts_masked(self) -> bool:

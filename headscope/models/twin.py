@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 Convert = Callable[[Tensor], Tensor]
 
@@ -30,6 +31,7 @@ class Twin:
     ) -> None:
         self.modules: dict[nn.Module, Any] = {}  # original -> twin
         self.configs: list[Any] = []
+        self.edited_by_hooks: set[nn.Module] = set()  # where one has been seen to change an activation
         self._copies: dict[int, Any] = {}
         self.root = self._copy_tree(root)
         for original, module in self.modules.items():
@@ -62,7 +64,7 @@ class Twin:
         for hooks in (fields["_forward_pre_hooks"], fields["_forward_hooks"]):
             for key, hook in list(hooks.items()) if hooks else ():
                 if keeps(hook):
-                    hooks[key] = partial(_call_on_original, hook, original)
+                    hooks[key] = partial(_call_on_original, hook, original, self.edited_by_hooks)
                 else:
                     del hooks[key]
         if convert is not None:
@@ -116,9 +118,15 @@ def _taken_apart(value: Any) -> tuple[list[Any], Any]:
     return [], None
 
 
-def _call_on_original(hook: Callable[..., Any], original: nn.Module, module: nn.Module, *arguments: Any) -> Any:
+def _call_on_original(
+    hook: Callable[..., Any], original: nn.Module, editing: set[nn.Module], module: nn.Module, *arguments: Any
+) -> Any:
     """A hook gets the module that it was put on. A tensor that it sets there, as pruning does, reaches the twin."""
+    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    versions = [None if tensor.is_inference() else tensor._version for tensor in tensors]
     result = hook(original, *arguments)
+    if result is not None or None in versions or versions != [tensor._version for tensor in tensors]:
+        editing.add(original)
     vars(module).update({name: value for name, value in vars(original).copy().items() if isinstance(value, Tensor)})
     return result
 

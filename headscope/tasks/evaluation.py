@@ -181,6 +181,8 @@ def _run(
             with Downloads() as downloads:
                 final = run_trees(replay, group, [stream_edit(anatomy, set(layers), keep, only_reads=True)])
                 finals.append(select(final, torch.tensor(list(places)).T))
+            if not replay.runner.can_share_tokens and any(len(tree.paths) > 1 for tree in trees):
+                return _run(replay, lines, layers, description, progress)  # that pass showed it
             if layers:
                 states.update(zip(ends, torch.stack([kept[layer].float() for layer in layers], 1), strict=True))
             bar.update(sum(map(len, group)))

@@ -194,3 +194,17 @@ def test_a_task_of_another_tokenizer_is_refused(gpt2):
         tasks.evaluate(gpt2, other)
     with pytest.raises(ValueError, match="another tokenizer"):
         ours + other
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_hook_that_edits_a_column_sees_each_line_whole(in_place):
+    def edit(_, args, output):
+        if not in_place:
+            return output.index_fill(1, torch.tensor([3]), 1.0)
+        output[:, 3] = 1.0
+
+    model, prompts = tiny_model("llama"), [(3, 4, 5, 6, 7), (3, 4, 8, 9, 7)]
+    model.model.layers[0].register_forward_hook(edit)
+    found = tasks.evaluate(model, tasks.Task("own", [tasks.Example(prompt, (5,)) for prompt in prompts], "exact"))
+    with torch.no_grad():
+        torch.testing.assert_close(found.probabilities, model(torch.tensor(prompts)).logits[:, -1].softmax(1)[:, 5])
