@@ -2,19 +2,25 @@
 
 import dataclasses
 import itertools
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 
+import headscope
 from headscope_kernels.attention import Logits, PatternRequest, Request, default_backend, load_backend
 from headscope_kernels.attention.masks import key_ranges
 from oracle import assert_as_exact_as_torch, dense_attention, dense_weights
 from routes import GPU, attend, device_of
+from simulated_cuda import on_one_device, simulated_cuda
+from tiny import DECODERS, build
 
 pytest.importorskip("triton")
 
+from triton.runtime import interpreter
 from triton.runtime.errors import OutOfResources
+from triton.runtime.interpreter import InterpreterBuilder as Builder
 
 from headscope_kernels.attention import gpu
 from headscope_kernels.attention.gpu import launches, settings
@@ -38,9 +44,9 @@ def distinct_settings():
     return list(cases.values())
 
 
-def problem(length, size=16, dtype=torch.float32, heads=1):
+def problem(length, size=16, dtype=torch.float32):
     torch.manual_seed(0)
-    q, k, v = torch.randn(3, 1, heads, length, size).to(dtype)
+    q, k, v = (torch.randn(1, 1, length, size).to(dtype) for _ in range(3))
     return 2 * q, k, v, torch.randint(2, (1, length))
 
 
@@ -65,6 +71,31 @@ def assert_matches_the_oracle(q, k, v, tokens, **options):
 @pytest.fixture(autouse=True)
 def nothing_remembered(monkeypatch):
     monkeypatch.setattr(gpu, "_FITTED", {})
+
+
+@pytest.fixture(autouse=not GPU)
+def within_bounds(monkeypatch):
+    """The interpreter's memcheck: each load and store stays inside the memory of the kernel's own arguments."""
+    storages, run = [], interpreter.InterpretedFunction.run
+
+    def note_storages(kernel, **arguments):
+        storages[:] = [x.untyped_storage() for x in arguments.values() if isinstance(x, torch.Tensor)]
+        return run(kernel, **arguments)
+
+    def checked(access, mask_at):
+        def check(builder, *arguments, **options):
+            addresses = arguments[0].data[np.broadcast_to(arguments[mask_at].data, arguments[0].data.shape)]
+            for storage in storages:
+                start = storage.data_ptr()
+                addresses = addresses[(addresses < start) | (addresses >= start + storage.nbytes())]
+            assert addresses.size == 0, "out of bounds"
+            return access(builder, *arguments, **options)
+
+        return check
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "run", note_storages)
+    for name, mask_at in (("create_masked_load", 1), ("create_masked_store", 2)):
+        monkeypatch.setattr(Builder, name, checked(getattr(Builder, name), mask_at))
 
 
 @pytest.mark.skipif(GPU, reason="a GPU runs its own settings")
@@ -97,6 +128,15 @@ def test_copies_in_any_text(text, options):
     truth = dense_attention(q, k, v, tokens, dtype=torch.float64, **options)
     for name in names:  # the products of float16 are exact, so these are held to float32's tolerance
         torch.testing.assert_close(got[name], truth[name].float(), equal_nan=True)
+
+
+def test_every_option_at_once():
+    q, k, v, tokens = problem(75, 21)
+    options = {"bias": torch.randn(75), "sinks": torch.randn(1), "softcap": 5.0, "window": 60}
+    assert_matches_the_oracle(q, k, v, tokens, exclude_first=True, **options)
+    own = {"targets": {"past the end": 75}, "spans": {"late": (70, 99)}}
+    got, expected = (attend(route, q[:, :, -9:], k, v, tokens, **own, **options) for route in ("triton", "reference"))
+    torch.testing.assert_close(got, expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
@@ -149,6 +189,15 @@ def test_tilings_shrink_to_the_smallest():
     tilings = list(settings.shrinking(Tiling(128, 128, 8, 3)))
     assert (tilings[0], tilings[-1]) == ((128, 128, 8, 3), (16, 16, 4, 1))
     assert all(a != b and all(x >= y for x, y in zip(a, b, strict=True)) for a, b in itertools.pairwise(tilings))
+
+
+@pytest.mark.skipif(GPU, reason="it simulates one")
+def test_a_model_sorts_its_tokens_once_and_not_in_every_layer():
+    with simulated_cuda() as cuda, patch.object(launches, "index_copies") as in_a_layer:
+        model = on_one_device(build(*DECODERS["llama"]))
+        headscope.score_heads(model, torch.tensor([[3, 4, 3, 4]]), progress=False)
+    assert cuda.launches["triton"] > 0
+    in_a_layer.assert_not_called()
 
 
 def test_numpy_numbers_do_not_reach_triton():

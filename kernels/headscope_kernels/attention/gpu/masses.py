@@ -30,7 +30,7 @@ def target_logits(
 
 @triton.jit
 def range_sum(
-    queries, Order, after, shift, to_log2, source,
+    queries, Order, after, last_key, shift, to_log2, source,
     HEAD: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Each row's sum of p over its range of places. Place n is the key Order[n] + after, or with no Order key n."""
@@ -46,6 +46,8 @@ def range_sum(
             keys = tl.minimum(places, end - 1) if edge else places
             if Order is not None:
                 keys = tl.load(Order + keys) + after
+                if edge:  # a place that is in no row's range may hold the last key, which has no next one
+                    keys = tl.minimum(keys, last_key)
             s = compute_logits(q, rows, real, keys, None, source, HEAD, PRECISION)
             if edge:
                 s = mask_logits(s, places, first, stop)

@@ -56,6 +56,7 @@ def matches_kernel(
     K += head_offset(k_strides, sequence, head // group)
     source = (K, k_strides, Bias, bias_strides, head_offset(bias_strides, sequence, head), scale, softcap)
     Order += sequence.to(tl.int64) * positions
+    last = positions - 1
     at = (sequence.to(tl.int64) * heads + head) * length + rows  # into [B, H, T]
     shift = tl.load(Normaliser + 2 * at, mask=real, other=0.0)
     inverse = tl.load(Normaliser + 2 * at + 1, mask=real, other=0.0)
@@ -71,11 +72,11 @@ def matches_kernel(
     both = tl.zeros([BLOCK_M], tl.float32)
     if tl.max(streak.to(tl.int32)) > 0:
         places = (q, rows, real, next_low + 1, tl.where(streak, high, 0))
-        both = range_sum(places, Order, 0, shift, to_log2, source, HEAD, BLOCK_N, PRECISION, num_stages)
+        both = range_sum(places, Order, 0, last, shift, to_log2, source, HEAD, BLOCK_N, PRECISION, num_stages)
 
     places = (q, rows, real, low, tl.where(streak, next_low + 1, high))
-    copies = both + range_sum(places, Order, 0, shift, to_log2, source, HEAD, BLOCK_N, PRECISION, num_stages)
+    copies = both + range_sum(places, Order, 0, last, shift, to_log2, source, HEAD, BLOCK_N, PRECISION, num_stages)
     tl.store(MatchMass + at, copies * inverse, mask=exists)
     places = (q, rows, real, tl.where(streak, high - 1, next_low), next_high)
-    successors = both + range_sum(places, Order, 1, shift, to_log2, source, HEAD, BLOCK_N, PRECISION, num_stages)
+    successors = both + range_sum(places, Order, 1, last, shift, to_log2, source, HEAD, BLOCK_N, PRECISION, num_stages)
     tl.store(MatchMass + batch.to(tl.int64) * heads * length + at, successors * inverse, mask=exists)

@@ -216,5 +216,5 @@ def rows_kernel(
         for n in range(span_count):
             span_first, span_stop = load_ranges(Spans + 2 * (n * plane + in_sequence), rows, real)
             inside = (q, rows, real, tl.maximum(measured_first, span_first), tl.minimum(stop, span_stop))
-            p = range_sum(inside, None, 0, shift, to_log2, source, HEAD, BLOCK_N, PRECISION, None)
+            p = range_sum(inside, None, None, None, shift, to_log2, source, HEAD, BLOCK_N, PRECISION, None)
             tl.store(SpanMass + n * plane * heads + at, p * inverse, mask=exists)

@@ -21,6 +21,11 @@ class Chip(NamedTuple):
         return not self.amd and self.capability == 90
 
     @property
+    def tensor_memory(self) -> bool:
+        """As on sm_100. Products of 64 rows or more go there, and those of float32's three terms overflow it."""
+        return not self.amd and 100 <= self.capability < 120
+
+    @property
     def large_shared_memory(self) -> bool:
         """163 KB or more for a program. Other chips, and unknown ones, are taken to have 99 KB, or 64 KB if AMD's."""
         return not self.amd and self.capability in (80, 90, 100, 103)
@@ -64,12 +69,14 @@ def rows_tiling(chip: Chip, dtype: torch.dtype, width: int, has_bias: bool) -> T
         return Tiling(128, 32 if chip.large_shared_memory else 16, 8, 2)
     if has_bias:
         return Tiling(128, 32, 8, 3)
-    if width == 128 and chip.hopper:
-        return Tiling(128, 128, 8, 3)
-    return Tiling(128, 64, 8, 3 if width < 128 or chip.large_shared_memory else 2)
+    if width == 128:
+        return Tiling(128, 128, 8, 3) if chip.hopper else Tiling(128, 64, 8, 2)
+    return Tiling(128, 64, 8, 3)
 
 
 def _float32_rows_tiling(chip: Chip, width: int, has_bias: bool) -> Tiling:
+    if chip.tensor_memory:
+        return _without_tensor_memory(width)
     if width > 128:
         return Tiling(64, 32, 4, 1) if chip.hopper else Tiling(32, 16, 2, 1)
     if width == 128:
@@ -81,6 +88,10 @@ def _float32_rows_tiling(chip: Chip, width: int, has_bias: bool) -> Tiling:
 
 def _without_tensor_cores(width: int) -> Tiling:
     return Tiling(64, 32, 8, 1) if width <= 64 else Tiling(32, 32 if width == 128 else 16, 8, 1)
+
+
+def _without_tensor_memory(width: int) -> Tiling:
+    return Tiling(32, 32 if width <= 64 else 16, 2, 2 if width <= 128 else 1)
 
 
 def value_width(chip: Chip, dtype: torch.dtype, tiling: Tiling) -> int:
@@ -95,9 +106,11 @@ def value_width(chip: Chip, dtype: torch.dtype, tiling: Tiling) -> int:
 
 
 def revisit_tiling(chip: Chip, dtype: torch.dtype, width: int) -> Tiling:
-    """For the kernels that compute some logits again. With 64 rows, they use the fused pass's kind of product."""
+    """For the kernels that compute some logits again. They are tall enough to use the same product instruction."""
     if not chip.tensor_cores:
         return _without_tensor_cores(width)
+    if dtype is torch.float32 and chip.tensor_memory:
+        return _without_tensor_memory(width)
     if chip.amd or dtype is torch.float32:
         if width <= 64 or (width == 128 and chip.large_shared_memory):
             return Tiling(64, 32, 4, 2)
