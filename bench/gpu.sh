@@ -17,7 +17,7 @@ if [[ ${BUILD:-1} != 0 ]]; then
     sort -z | xargs -0 cat | cksum)
   if [[ $(cat "$site/sources" 2>/dev/null) != "$sources" ]]; then
     rm -rf "$site"
-    timeout 200 "$python" -m pip install --quiet --no-index --no-deps --no-build-isolation --target "$site" .
+    timeout 170 "$python" -m pip install --quiet --no-index --no-deps --no-build-isolation --target "$site" .
     echo "$sources" >"$site/sources"
   fi
   export PYTHONPATH="$site${PYTHONPATH:+:$PYTHONPATH}"
