@@ -1,5 +1,7 @@
 import os
+import random
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -20,9 +22,45 @@ settings.register_profile("long", settings.get_profile("quick"), max_examples=10
 settings.load_profile("quick")
 
 
+# A test that uses one of these fixtures, even through another, gets its marks.
+FIXTURE_MARKS = {"gpt2": ("hub", "slow"), "bpe": ("hub",), "bridge": ("hub", "slow")}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+
+
+def pytest_itemcollected(item):
+    for fixture in item.fixturenames:
+        for mark in FIXTURE_MARKS.get(fixture, ()):
+            item.add_marker(mark)
+    if item.path.name == "test_triton_launcher.py":  # whole launches under Triton's interpreter
+        item.add_marker("slow")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"--no-skips forbids this skip: {report.longrepr}"
+    return report
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _same_start():
+    """A test draws the same numbers and has the same threads, whichever tests ran or failed before it."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)
+    threads = torch.get_num_threads()
+    yield
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

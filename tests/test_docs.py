@@ -15,6 +15,8 @@ def name(page):
     return str(page.relative_to(ROOT))
 
 
+@pytest.mark.hub
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))], ids=name)
 def test_examples(page, tmp_path, monkeypatch):
     """A page's blocks run in order, in one namespace and an empty folder. Blocks fenced as `py` are only shown."""

@@ -147,6 +147,7 @@ def test_bad_ablations(heads, options, message):
         model(IDS)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_edits_reach_a_model_that_was_compiled_before():
     model = tiny_model("gpt2")

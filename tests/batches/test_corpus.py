@@ -83,6 +83,7 @@ def test_a_huge_plain_file_comes_in_pieces(tmp_path):
     assert "".join(pieces) == text
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "google-bert/bert-base-uncased"])
 def test_windows_keep_every_token(name):
     tokenizer, text = transformers.AutoTokenizer.from_pretrained(name), "one two three four five six " * 9
@@ -139,6 +140,7 @@ def score_as_rank(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_result_of_one(tmp_path):
     torch.multiprocessing.spawn(score_as_rank, (tmp_path,), nprocs=2)
     expected = headscope.score_heads(tiny_model("llama"), CORPUS, pass_tokens=30, examples=3)

@@ -1,15 +1,15 @@
-"""The score, check and ablate commands, and what loading refuses."""
+"""The score, check and ablate commands."""
 
 import json
+import socket
 import subprocess
 import sys
 
 import pytest
-import safetensors.torch
 import torch
-import transformers
 
 import headscope
+from byte_model import byte_tokenizer
 from headscope.cli import main
 from tiny import HEADS, LAYERS, build
 
@@ -17,8 +17,8 @@ from tiny import HEADS, LAYERS, build
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("model")
-    build("gpt2", {"vocab_size": 50257, "n_positions": 64}).save_pretrained(path)
-    transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(path)
+    build("gpt2", {"vocab_size": 256, "n_positions": 64}).save_pretrained(path)
+    byte_tokenizer().save_pretrained(path)
     return str(path)
 
 
@@ -35,12 +35,12 @@ def test_score_prints_the_top_heads_and_saves(folder, tmp_path, capsys):
 
 
 def test_json_stands_alone_and_long_text_is_split(folder, tmp_path, capsys):
-    (tmp_path / "a.csv").write_text("id;body\n1;one two three\n2;\n", encoding="utf-8")
+    (tmp_path / "a.csv").write_text("id;body\n1;one day\n2;\n", encoding="utf-8")
     _, out, err = run(capsys, "score", folder, "--json", "--text", tmp_path / "a.csv", "--column", "body")
-    assert json.loads(out) == headscope.score_heads(folder, "one two three").to_dict()
+    assert json.loads(out) == headscope.score_heads(folder, "one day").to_dict()
     assert json.loads(out)["induction"] == [[None] * HEADS] * LAYERS
     assert "skipped 1 empty" in err
-    (tmp_path / "a.txt").write_text(" word" * 150, encoding="utf-8")
+    (tmp_path / "a.txt").write_text("words" * 30, encoding="utf-8")
     _, out, _ = run(capsys, "score", folder, "--text", tmp_path / "a.txt", "--dtype", "bfloat16")
     assert "150 tokens in 3 sequences; bfloat16" in out
     assert "split 1 into windows of at most 64 tokens" in out
@@ -77,30 +77,6 @@ def test_faults_take_one_line(folder, tmp_path, monkeypatch, capsys, words, mess
     assert message in err
 
 
-def test_loading_refuses_pickles_remote_code_and_missing_weights(tmp_path):
-    model = build("gpt2", {})
-    model.config.save_pretrained(tmp_path)
-    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
-    with pytest.raises(ValueError, match="safetensors"):
-        headscope.load_model(tmp_path)
-    kept = {name: x.clone() for name, x in model.state_dict().items() if "h.1.attn" not in name}
-    safetensors.torch.save_file(kept, tmp_path / "model.safetensors")
-    with pytest.raises(ValueError, match="lacks 4 weights"):
-        headscope.load_model(tmp_path)
-    safetensors.torch.save_file(
-        {name: x[:5].clone() for name, x in model.state_dict().items()}, tmp_path / "model.safetensors"
-    )
-    with pytest.raises(ValueError, match="but its config says"):
-        headscope.load_model(tmp_path)
-    (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-5])
-    with pytest.raises(ValueError, match="safetensors"):
-        headscope.load_model(tmp_path)
-    (tmp_path / "own.py").write_text("raise SystemExit('remote code ran')")
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
-    with pytest.raises(ValueError, match="custom code"):
-        headscope.load_model(tmp_path)
-
-
 def test_imports_stay_light():
     script = """
 import contextlib, sys, headscope.cli
@@ -116,6 +92,7 @@ assert not {"triton", "matplotlib", "transformers"} & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
 
 
+@pytest.mark.slow
 def test_a_fault_after_loading_takes_one_line_of_a_real_process(folder):
     command = [sys.executable, "-m", "headscope", "ablate", folder, "--heads", "99.0"]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -123,9 +100,11 @@ def test_a_fault_after_loading_takes_one_line_of_a_real_process(folder):
     assert "unknown head 99.0" in done.stderr
 
 
+@pytest.mark.slow
 def test_torchrun_shares_the_work_and_prints_once(folder):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    out = subprocess.check_output(
-        [*launcher, "--master-port=29641", "-m", "headscope", "score", folder, "--json"], text=True
-    )
+    with socket.socket() as free:  # a fixed port would fail when two runs share a machine
+        free.bind(("127.0.0.1", 0))
+        launcher.append(f"--master-port={free.getsockname()[1]}")
+    out = subprocess.check_output([*launcher, "-m", "headscope", "score", folder, "--json"], text=True)
     torch.testing.assert_close(torch.tensor(json.loads(out)["entropy"]), headscope.score_heads(folder)["entropy"])

@@ -177,6 +177,7 @@ def test_both_routes_count_a_sink_that_follows_the_softmax():
     assert_scores(headscope.score_heads(model, IDS, backend="eager"), dict(headscope.score_heads(model, IDS).items()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hooked_by", ["transformers", "the user"])
 def test_hooks_do_not_switch_verification_off(hooked_by):
     model = any_model("inkling2_text")

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -94,13 +95,26 @@ def test_positions_out_of_range_read_nothing():
     assert not arguments["weights"].any()
 
 
+@pytest.fixture
+def ctrl_c_raises():
+    """A process that a shell starts in the background ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
 def test_ctrl_c_ends_a_call_that_would_take_minutes():
+    torch.set_num_threads(2)
     q = torch.zeros(64).expand(1, 4096, 4096, 64)
     timer = threading.Timer(0.5, signal.raise_signal, [signal.SIGINT])
+    start = time.process_time()
     timer.start()
     with pytest.raises(KeyboardInterrupt):
         headscope.attention(q, q, q[..., :1], scores=[])
     timer.join()
+    # Python raises after a call that ran to its end, too: that takes over 20 s on a fast core.
+    assert time.process_time() - start < 8
 
 
 @pytest.mark.parametrize("find", [find_copies, reference_copies])

@@ -10,9 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import headscope
 from oracle import NAMES, assert_as_exact_as_torch, dense_attention, dense_weights
-from routes import BACKENDS, GPU, INSTRUCTION_SETS, ROUTES, attend
+from routes import BACKENDS, GPU, INSTRUCTION_SETS, LARGE_ROUTES, ROUTES, attend
 
-each_route = pytest.mark.parametrize("route", ROUTES)
+each_route = pytest.mark.parametrize("route", LARGE_ROUTES)
+each_route_quickly = pytest.mark.parametrize("route", ROUTES)
 each_backend = pytest.mark.parametrize("route", BACKENDS)
 
 
@@ -30,7 +31,7 @@ def uniform(route, tokens, **options):
     }
 
 
-@each_route
+@each_route_quickly
 def test_uniform_attention(route):
     abab, aaa = uniform(route, [5, 6, 5, 6]), uniform(route, [2**40] * 3)
     assert abab["previous_token"].nanmean() == pytest.approx(13 / 36)
@@ -40,7 +41,7 @@ def test_uniform_attention(route):
     assert abab["entropy"].tolist() == pytest.approx([math.log(i + 1) for i in range(4)])
 
 
-@each_route
+@each_route_quickly
 def test_window_and_sink(route):
     last = {name: rows[-1] for name, rows in uniform(route, [7, *range(7), 7], window=4).items()}
     assert (last["max_weight"], last["distance"], last["induction"], last["first_token"]) == (0.25, 1.5, 0, 0)
@@ -48,7 +49,7 @@ def test_window_and_sink(route):
     assert with_sink["max_weight"].tolist() == pytest.approx([1 / (i + 2) for i in range(5)])
 
 
-@each_route
+@each_route_quickly
 def test_soft_cap_follows_the_scale(route):
     q, k = torch.full((1, 1, 2, 1), 2.0), torch.tensor([100.0, 90.0]).view(1, 1, 2, 1)
     rows = attend(route, q, k, k, scale=0.5, softcap=50)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from headscope_kernels.attention import Logits, PatternRequest, Request, load_backend
 from headscope_kernels.attention.masks import key_ranges
 from oracle import assert_as_exact_as_torch, dense_attention, dense_weights
-from routes import GPU, INSTRUCTION_SETS, ROUTES, attend, device_of
+from routes import GPU, INSTRUCTION_SETS, LARGE_ROUTES, attend, device_of
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -61,7 +61,7 @@ def longest_for(route):
     return 129 if route == "triton" and not GPU else 577  # the interpreter is slow
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", LARGE_ROUTES)
 def test_output_and_scores_are_as_exact_as_plain_torch(route):
     misses = []
 
@@ -89,7 +89,7 @@ def check_problem(route, operands, tokens, options, layout):
         assert_as_exact_as_torch(got[name], plain[name], truth[name], name)
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", LARGE_ROUTES)
 @given(data=st.data())
 def test_patterns_match_the_dense_weights(route, data):
     (q, k, _), _, options, _ = data.draw(problems(min(longest_for(route), 203 if route != "triton" or GPU else 65)))

@@ -1,18 +1,21 @@
-"""Loading changes nothing that the rest of the process can see."""
+"""Loading refuses what is unsafe or damaged, and changes nothing that the rest of the process can see."""
 
 import io
+import json
 import logging
 import os
 import threading
 
 import huggingface_hub.utils
 import pytest
+import safetensors.torch
+import torch
 import transformers
 
 import headscope
 from headscope.models import loading
 from letters import letter_tokenizer
-from tiny import tiny_model
+from tiny import build, tiny_model
 
 
 def settings():
@@ -68,3 +71,27 @@ def test_a_folder_saved_again_gives_its_new_tokenizer(tmp_path):
     for template, tokens in [(None, 3), ("<s> $A", 4), ("<s> $A </s>", 5)]:
         letter_tokenizer(template).save_pretrained(tmp_path)
         assert headscope.score_heads(model, "abc").info["tokens"] == tokens
+
+
+def test_loading_refuses_pickles_remote_code_and_missing_weights(tmp_path):
+    model = build("gpt2", {})
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(ValueError, match="safetensors"):
+        headscope.load_model(tmp_path)
+    kept = {name: x.clone() for name, x in model.state_dict().items() if "h.1.attn" not in name}
+    safetensors.torch.save_file(kept, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="lacks 4 weights"):
+        headscope.load_model(tmp_path)
+    safetensors.torch.save_file(
+        {name: x[:5].clone() for name, x in model.state_dict().items()}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(ValueError, match="but its config says"):
+        headscope.load_model(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-5])
+    with pytest.raises(ValueError, match="safetensors"):
+        headscope.load_model(tmp_path)
+    (tmp_path / "own.py").write_text("raise SystemExit('remote code ran')")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    with pytest.raises(ValueError, match="custom code"):
+        headscope.load_model(tmp_path)

@@ -44,6 +44,7 @@ def ticks(axis):
     return [label.get_text() for label in axis.get_ticklabels()]
 
 
+@pytest.mark.slow
 def test_matplotlib_loads_only_for_a_plot():
     code = "import sys, headscope, headscope.core.result, headscope.cli.report; assert 'matplotlib' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -163,6 +164,7 @@ def test_circuitsvis_gets_the_real_tokens_of_one_row(model):
         plots.circuitsvis_arguments(headscope.attention_patterns(model, ids, [HEAD], pool=2))
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize(
     ("name", "text", "labels"),
     [

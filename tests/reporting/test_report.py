@@ -113,6 +113,7 @@ def test_an_endless_text_is_cut_and_the_page_says_so(model, tokenizer):
     assert result.notes == ["The text was cut to its first 9 tokens."]
 
 
+@pytest.mark.hub
 def test_a_closing_special_token_survives_the_cut():
     bert = build("bert", {"vocab_size": 30522, "intermediate_size": 8}, AutoModelForMaskedLM)
     result = report(bert, "one two three four", tokenizer="google-bert/bert-base-uncased", max_tokens=4, **QUICK)

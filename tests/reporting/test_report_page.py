@@ -101,6 +101,7 @@ def test_it_opens_on_all_heads_with_their_roles(result, show):
     assert page.locator("#map a:not(.dimmed)").count() == len(result.roles["induction"])
 
 
+@pytest.mark.slow
 def test_the_map_takes_its_colours_from_any_score(result, show):
     page = show(result.html)
     for label, values in (("entropy (text)", result.text_scores["entropy"]), ("ablation effect", None)):
@@ -114,6 +115,7 @@ def test_the_map_takes_its_colours_from_any_score(result, show):
             assert red.min() < 10
 
 
+@pytest.mark.slow
 def test_markup_stays_text_and_split_characters_read_whole(result, show):
     page = show(result.html, "1.2")
     assert page.locator("#text").text_content() == TEXT
@@ -126,6 +128,7 @@ def test_markup_stays_text_and_split_characters_read_whole(result, show):
     expect(page.locator("#keys p")).to_contain_text("Token 8 日 2/3")
 
 
+@pytest.mark.slow
 def test_hovering_shows_a_tokens_attention_and_a_click_keeps_it(model, result, show):
     pattern = eager_patterns(model, torch.tensor(byte_tokenizer().encode(TEXT)))[1, 2]
     page = show(result.html, "1.2")
@@ -143,6 +146,7 @@ def test_hovering_shows_a_tokens_attention_and_a_click_keeps_it(model, result, s
     assert_lists_top_keys(page, pattern[-2])
 
 
+@pytest.mark.slow
 def test_a_head_shows_its_scores_effect_and_partners(model, result, show):
     page = show(result.html, "1.2")
     shown = page.locator("#head-scores tr", has_text="max_weight").locator("td").all_text_contents()
@@ -164,6 +168,7 @@ def test_a_head_shows_its_scores_effect_and_partners(model, result, show):
     expect_head(page, "1.2")
 
 
+@pytest.mark.slow
 def test_the_table_sorts_both_ways_on_either_input(result, show):
     page = show(result.html)
     page.locator("#table").get_by_role("button", name="distance").click()
@@ -179,6 +184,7 @@ def test_the_table_sorts_both_ways_on_either_input(result, show):
     expect_head(page, order[4])
 
 
+@pytest.mark.slow
 def test_arrow_keys_walk_the_map_and_the_address_follows(result, show):
     page = show(result.html, "1.2")
     for key, name in [("ArrowRight", "1.3"), ("ArrowDown", "2.3"), ("ArrowDown", "2.3"), ("Home", "2.0")]:
@@ -190,6 +196,7 @@ def test_arrow_keys_walk_the_map_and_the_address_follows(result, show):
     expect_head(page, "2.0")
 
 
+@pytest.mark.slow
 def test_a_long_text_has_a_pooled_map_and_each_tokens_top_keys(show):
     model = byte_model()
     model.transformer.h[2].attn.c_attn.weight.data *= 2  # so that even among 600 keys some stand out
@@ -211,6 +218,7 @@ def test_a_long_text_has_a_pooled_map_and_each_tokens_top_keys(show):
     assert float(weight) == pytest.approx(pattern[16:24, 8:16].sum().item() / 8, abs=0.01)
 
 
+@pytest.mark.slow
 def test_an_encoders_top_keys_can_lie_ahead(show):
     bert, ids = tiny_model("bert"), random_ids(250, distinct=90)
     with pytest.MonkeyPatch.context() as patch:
@@ -221,12 +229,14 @@ def test_an_encoders_top_keys_can_lie_ahead(show):
     assert max(listed_keys(page)) > 2
 
 
+@pytest.mark.slow
 def test_the_page_says_what_is_not_available(show):
     page = show(report(tiny_model("t5"), [5, 6, 7]).html, "0.0")
     assert "Ablation is not available" in page.locator("#effect").inner_text()
     assert "Composition is not available" in page.locator("#partners").inner_text()
 
 
+@pytest.mark.slow
 def test_two_reports_work_side_by_side_in_a_notebook(result, show):
     page = show("<meta charset=utf-8>" + result._repr_html_() * 2)
     first, second = (page.locator("iframe").nth(index).content_frame for index in range(2))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import headscope
 from eager import assert_scores, eager_patterns, padded
-from routes import TRITON, device_of
+from routes import SLOW_TRITON, device_of
 from tiny import HEADS, LAYERS, random_ids, tiny_model
 
 SEQUENCES = [random_ids(length, seed=length) for length in (21, 5, 13)]
@@ -22,7 +22,7 @@ LAYOUTS = {  # a batch, and each sequence's row and first column
     "packed": (PACKED, [(0, 1), (0, 22), (0, 27)]),
 }
 CASES = [(name, layout, None) for name in ("mistral", "bert", "gpt_neo") for layout in LAYOUTS]
-CASES += [pytest.param("mistral", "left", "triton", marks=TRITON.marks)]
+CASES += [pytest.param("mistral", "left", "triton", marks=SLOW_TRITON.marks)]
 
 
 def close(got, expected):

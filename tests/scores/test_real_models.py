@@ -8,6 +8,8 @@ import transformers
 import headscope
 from eager import assert_scores, eager_patterns, eager_scores
 
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
+
 TEXT = "When Mary and John went to the store, John gave a drink to Mary. Then Mary and John went home."
 
 
@@ -53,9 +55,8 @@ def test_retrieval_credit_needs_the_right_key_and_the_right_prediction(gpt2):
     answer = list(range(3000, 3800, 100))
     result = headscope.retrieval_scores(gpt2, lengths=[51], depths=[0.5], answer=answer, **parts)
     ids = [50256, *parts["haystack"][:15], 2000, 2001, *answer, *parts["haystack"][15:], 2000, 2001, *answer]
-    gpt2.set_attn_implementation("eager")
-    looks = eager_patterns(gpt2, ids)[:, :, -9:-1].argmax(3) == torch.arange(18, 26)
-    gpt2.set_attn_implementation("sdpa")
+    eager = transformers.AutoModelForCausalLM.from_pretrained(gpt2.name_or_path, attn_implementation="eager")
+    looks = eager_patterns(eager, ids)[:, :, -9:-1].argmax(3) == torch.arange(18, 26)
     right = gpt2(torch.tensor([ids])).logits[0, -9:-1].argmax(1) == torch.tensor(answer)
     assert 0 < right.float().mean() == result.accuracy.item() < 1
     torch.testing.assert_close(result["retrieval"], (looks & right).float().mean(2))

@@ -166,6 +166,7 @@ def test_two_threads_share_one_model(model):
     assert snapshot(model) == before
 
 
+@pytest.mark.slow
 def test_a_thousand_calls_leave_nothing_behind(model):
     def live_objects(calls):
         for _ in range(calls):

@@ -69,13 +69,16 @@ def test_patching_the_last_layer_reads_out_the_mean_state():
     assert errors["partial"]["positive"][1] == pytest.approx(expected.item(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_bases_separate_as_the_loss_falls(tmp_path):
-    results = run_concepts(tmp_path, preset="tiny")
+    """The preset's 400 steps end while the bases are still parting, so that rounding decides the result. After 1,200,
+    decodability is about 0.8 whatever the seed. 300 probes put the first bound four standard errors above chance."""
+    results = run_concepts(tmp_path, preset="tiny", steps=1200, probe_prompts=100)
     summary = results["summary"]
     assert summary["initial_decodability"] < summary["chance"] + 0.12
     assert summary["final_decodability"] > summary["chance"] + 0.2
     assert summary["final_loss"] < 0.6 * summary["initial_loss"]
-    assert np.shape(results["curves"]["states_2d"]["after"]) == (120, 2)
+    assert np.shape(results["curves"]["states_2d"]["after"]) == (300, 2)
 
 
 def test_bases_that_do_not_fit_are_refused(tmp_path):

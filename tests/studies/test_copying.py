@@ -63,6 +63,7 @@ def test_progress_measures_against_the_models_own_attention():
     torch.testing.assert_close({key: found[key] for key in expected}, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_two_layers_learn_to_copy_and_one_does_not(tmp_path):
     results = run_copying(tmp_path, preset="tiny", control=True)
     summary, curves = results["summary"], results["curves"]["two_layers"]
@@ -72,6 +73,7 @@ def test_two_layers_learn_to_copy_and_one_does_not(tmp_path):
         assert summary[key] > curves[key][0] + rise
 
 
+@pytest.mark.slow
 def test_a_small_pool_is_memorised_and_a_large_one_is_copied(tmp_path):
     summary = run_memorization(tmp_path, preset="tiny")["summary"]
     assert max(summary["id_error_4"], summary["id_error_5000"], summary["ood_error_5000"]) < 0.25
@@ -91,6 +93,7 @@ main(sys.argv[2:])
 """
 
 
+@pytest.mark.slow
 def test_the_command_resumes_after_a_kill_with_the_same_results(tmp_path):
     command = "study copying --preset tiny --set steps=12 evaluate_every=4 dropout=0.1 --out".split()  # noqa: SIM905
     killed, whole = tmp_path / "killed", tmp_path / "whole"

@@ -42,6 +42,7 @@ def test_copying_runs_through_the_bridge_and_not_through_a_random_subspace(gpt2,
     assert summary["mean_subspace"] > summary["subspace_random_heads"] > summary["subspace_gaussian"]
 
 
+@pytest.mark.slow
 def test_removal_runs_every_task_and_reads_a_file_of_problems(tmp_path):
     model, tokenizer, path = tiny_model("llama"), letter_tokenizer(), tmp_path / "problems.jsonl"
     path.write_text("\n".join(json.dumps({"question": f"{n}?", "answer": f"#### {n}"}) for n in range(3)))
@@ -59,6 +60,7 @@ def test_removal_runs_every_task_and_reads_a_file_of_problems(tmp_path):
         run_removal(tmp_path / "other", model=model, preset="tiny")
 
 
+@pytest.mark.slow
 def test_the_command_on_a_small_model_with_rope_and_no_circuit(tmp_path):
     model = tiny_model("llama")
     model.save_pretrained(tmp_path / "model")

@@ -179,6 +179,7 @@ def test_command_line(study, tmp_path, capsys):
     assert main([*command, "--overwrite"]) == 0
 
 
+@pytest.mark.slow
 def test_help_lists_the_studies_without_importing_torch():
     command = [sys.executable, "-X", "importtime", "-m", "headscope", "study", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

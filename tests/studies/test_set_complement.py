@@ -47,6 +47,7 @@ def test_stacked_models_are_independent_and_each_has_its_own_dropout():
     assert all(weight.grad[0].any() and not weight.grad[1].any() for weight in models.parameters())
 
 
+@pytest.mark.slow
 def test_the_study_solves_short_inputs_and_finds_the_bound(tmp_path):
     results = run_set_complement(tmp_path, preset="tiny")
     summary, margins = results["summary"], results["curves"]["by_length"]["plain"]["margin"]["mean"]

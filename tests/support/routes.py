@@ -14,7 +14,9 @@ GPU = torch.cuda.is_available()
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton runs on Linux only")
 TRITON = pytest.param("triton", marks=[needs_triton, *[pytest.mark.gpu] * GPU])
 ROUTES = [*INSTRUCTION_SETS, "reference", TRITON]
-BACKENDS = ["cpu", "reference", TRITON]
+SLOW_TRITON = pytest.param("triton", marks=[*TRITON.marks, pytest.mark.slow])  # the interpreter takes seconds
+LARGE_ROUTES = [*INSTRUCTION_SETS, "reference", SLOW_TRITON]  # for all but the smallest problems
+BACKENDS = ["cpu", "reference", SLOW_TRITON]
 
 
 def device_of(route):

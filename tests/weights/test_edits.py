@@ -4,7 +4,6 @@ import peft
 import pytest
 import torch
 
-from headscope.models.loading import load_tokenizer
 from headscope.weights import head_weights, project_heads, shuffle_heads
 from tiny import DECODERS, HEADS, LAYERS, WIDTH, build, random_ids, tiny_model
 
@@ -133,23 +132,6 @@ def test_edits_reach_through_an_adapter_on_other_weights():
     merged = model.merge_and_unload()
     with project_heads(merged, ["1.0"], BASIS):
         torch.testing.assert_close(run(merged).logits, adapted, rtol=1e-4, atol=1e-4)
-
-
-def test_transformer_lens_models(tmp_path):
-    bridge = pytest.importorskip("transformer_lens.model_bridge").TransformerBridge
-    tokenizer = load_tokenizer("openai-community/gpt2")
-    for name in ("llama", "gpt2"):
-        tiny_model(name).save_pretrained(tmp_path / name)
-    split, fused = (bridge.boot_transformers(str(tmp_path / name), tokenizer=tokenizer) for name in ("llama", "gpt2"))
-    plain = tiny_model("llama")
-    with project_heads(split, ["1.0"], BASIS), project_heads(plain, ["1.0"], BASIS):
-        torch.testing.assert_close(split(IDS), run(plain).logits, rtol=1e-4, atol=1e-4)
-    assert torch.equal(head_weights(fused).W_K, head_weights(tiny_model("gpt2")).W_K)
-    with pytest.raises(ValueError, match="its own copies"), project_heads(fused, ["1.0"], BASIS):
-        pass
-    fused.enable_compatibility_mode()
-    with pytest.raises(ValueError, match="from_tensors"):
-        head_weights(fused)
 
 
 EVERY_HEAD = [(layer, head) for layer in range(LAYERS) for head in range(HEADS)]

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+from marks import slow_except
 from public_calls import CALLS, plain
 from tiny import tiny_model
 
 
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("call", slow_except(CALLS, *(CALLS.keys() - {"study of a model"})))
 def test_the_default_device_changes_nothing(call):
     model = tiny_model("llama")
     with torch.device("meta"):

@@ -9,15 +9,17 @@ import torch
 
 import headscope
 import public_calls
+from marks import slow_except
 from public_calls import CALLS, LOADING, plain
 from simulated_cuda import on_one_device, simulated_cuda, split_in_two
 from tiny import tiny_model
 
 EVERY_CALL = CALLS | LOADING
-PLACEMENTS = [on_one_device, split_in_two]
-MARKS = {
-    "study of a model": pytest.mark.slow,
-}
+PLACEMENTS = slow_except([on_one_device, split_in_two], split_in_two)
+QUICK_CALLS = (
+    "scores", "patterns", "dispersion", "retrieval", "ablate mean", "sweep", "attribution", "direct", "states",
+    "choice task", "op", "composition", "circuit svd", "bema", "saved scores",
+)  # fmt: skip
 
 # Names that take no tensor and no device. The results among them are compared when the calls that make them are.
 NO_DEVICE = {
@@ -50,7 +52,7 @@ def assert_as_on_the_cpu(call, place, family="llama"):
 
 
 @pytest.mark.parametrize("place", PLACEMENTS)
-@pytest.mark.parametrize("call", [pytest.param(call, marks=MARKS.get(call, ())) for call in CALLS])
+@pytest.mark.parametrize("call", slow_except(CALLS, *QUICK_CALLS))
 def test_a_call_on_a_loaded_model(call, place):
     assert_as_on_the_cpu(call, place)
 
@@ -62,7 +64,7 @@ def test_a_call_that_takes_a_device(call):
 
 
 # Sinks and windows; a norm after attention; a fused QKV weight; a nested body; attention by hand.
-@pytest.mark.parametrize("family", ["gpt_oss", "gemma2", "gpt_neox", "opt", "bloom"])
+@pytest.mark.parametrize("family", slow_except(["gpt_oss", "gemma2", "gpt_neox", "opt", "bloom"], "gpt_neox"))
 @pytest.mark.parametrize("call", ["own scores", "patterns received", "direct", "shuffle", "choice task"])
 def test_other_families_split_in_two(call, family):
     assert_as_on_the_cpu(call, split_in_two, family)

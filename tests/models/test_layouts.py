@@ -185,6 +185,7 @@ def test_only_the_layers_in_use_are_read(tmp_path, monkeypatch):
     assert opened == [str(tmp_path / files[f"model.layers.{each}_proj.weight"]) for each in needed]
 
 
+@pytest.mark.slow
 def test_wrappers_and_base_models():
     model = tiny_model("gpt2")
     assert_same(head_weights(model.transformer), head_weights(model))

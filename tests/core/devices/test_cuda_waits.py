@@ -8,9 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import headscope
+from marks import slow_except
 from public_calls import CALLS, IDS, PASSES, plain
 from simulated_cuda import DEVICES, on_one_device, simulated_cuda, split_in_two
 from tiny import DECODERS, WIDTH, build, random_ids
+
+QUICK_CALLS = ("scores", "patterns", "sweep")
 
 
 def llama(layers):
@@ -40,13 +43,13 @@ def waits(call, layers):
     return [[place for place in places if place.startswith("headscope")] for places in (cuda.waits, between)]
 
 
-@pytest.mark.parametrize("call", PASSES)
+@pytest.mark.parametrize("call", slow_except(PASSES, *QUICK_CALLS))
 def test_waits_do_not_grow_with_the_layers(call):
     shallow, deep = (waits(call, layers)[0] for layers in (2, 4))
     assert sorted(deep) == sorted(shallow)
 
 
-@pytest.mark.parametrize("call", [*PASSES, "whole sweep", "removal"])
+@pytest.mark.parametrize("call", slow_except([*PASSES, "whole sweep", "removal"], *QUICK_CALLS))
 def test_nothing_waits_between_layers(call):
     assert waits(call, 4)[1] == []
 
