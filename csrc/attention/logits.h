@@ -104,13 +104,13 @@ void compute_logits(const Logits& logits, QueryBlock& block, Range keys, Workspa
   const int count = keys.stop - keys.first, padded = round_up(count, kRows);
   const int depth = words_for<Words>(logits.q.shape[3]);
   Lanes* const tile = space.tile;
+  const Lanes* const q = block.q;
   for (int j = 0; j < padded; j += kRows) {
     const float* rows = words(space.keys[j]);
-    product<Words, kRowWords, 1>(rows, block.q, min(depth, kChunk),
-                                 [&](int r, int v, Floats sum) { tile[j + r][v] = sum; });
-    for (int d = kChunk; d < depth; d += kChunk)
-      product<Words, kRowWords, 1>(rows + d, block.q + d, min(depth - d, kChunk),
-                                   [&](int r, int v, Floats sum) { tile[j + r][v] += sum; });
+    const int first = (depth - 1) % kChunk + 1;  // the others are whole, so their loop has a known length
+    product<Words, kRowWords, 1>(rows, q, first, [&](int r, int v, Floats sum) { tile[j + r][v] = sum; });
+    for (int d = first; d < depth; d += kChunk)
+      product<Words, kRowWords, 1>(rows + d, q + d, kChunk, [&](int r, int v, Floats sum) { tile[j + r][v] += sum; });
   }
   Floats* const flat = tile[0];
   if (logits.softcap) {
