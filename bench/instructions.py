@@ -27,6 +27,7 @@ SHAPES = ("bfloat16:64", "bfloat16:128", "bfloat16:256", "float32:64", "float32:
 CASES = [f"{chip}:{shape}" for chip in (80, 90) for shape in SHAPES]
 LENGTHS = (4096, 8192, 16384, 32768)
 SINGLE_KEY_SCORES = 4
+TARGETS = 3  # after the fused pass's unmasked loop, its masked one, and the one for values that are not finite
 STREAK, COPIES, SUCCESSORS = 0, 2, 4  # the second pass's unmasked loops; each has its masked one next
 
 
@@ -69,7 +70,7 @@ def loop_counts(case):
         "none": plain.per_logit(0),
         "nine": scored.per_logit(0),
         "edge": scored.per_logit(1),
-        "targets": scored.per_logit(2),
+        "targets": scored.per_logit(TARGETS),
         "matches": matches.per_logit(COPIES) + matches.per_logit(SUCCESSORS),
         "matches_edge": matches.per_logit(COPIES + 1) + matches.per_logit(SUCCESSORS + 1),
         "streak": matches.per_logit(STREAK),
@@ -85,7 +86,7 @@ def text_counts(case, tokens):
         parts = {
             "none": plain.sweep(*causal) + plain.rest * length / plain.rows,
             "fused": scored.sweep(*causal) + scored.rest * length / scored.rows,
-            "targets": SINGLE_KEY_SCORES * scored.loops[2] * length / scored.keys,
+            "targets": SINGLE_KEY_SCORES * scored.loops[TARGETS] * length / scored.keys,
             "matches": matches.rest * length / matches.rows
             + sum(matches.sweep(first, stop, loop) for loop in (COPIES, SUCCESSORS)),
         }

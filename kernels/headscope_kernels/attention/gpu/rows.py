@@ -47,10 +47,12 @@ def _sweep(
     state, queries, tiles, source, V, v_offset, v_strides, first_query, to_log2,
     EDGE: tl.constexpr, ENTROPY: tl.constexpr, DISTANCE: tl.constexpr, ARGMAX: tl.constexpr, HAS_BIAS: tl.constexpr,
     HEAD: tl.constexpr, VALUE: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
+    CAREFUL: tl.constexpr = False,
 ):  # fmt: skip
     """Takes the tiles from `begin` to `end`, less `skipped` keys at `skip_at`, into the state.
 
     Tiles that are not on an EDGE need no mask. They come first, and hold only earlier keys where DISTANCE is on.
+    A CAREFUL sweep keeps values that are not finite from the rows that do not see them.
     """
     acc, m_i, l_i, exponents, distance, argmax = state  # the three sums are [BLOCK_M, LANES]
     q, rows, real, first, stop = queries
@@ -86,7 +88,8 @@ def _sweep(
         l_i = l_i * alpha + lane_sums(p)
         m_i = m_new
         if V is not None:
-            acc = _add_values(acc, alpha, p, V + v_offset, v_strides, keys, valid, VALUE, PRECISION)
+            seen = s != -float("inf") if CAREFUL else None
+            acc = _add_values(acc, alpha, p, seen, V + v_offset, v_strides, keys, valid, VALUE, PRECISION)
     if DISTANCE and not EDGE:  # and from there on to the query
         latest = end - LANES + tl.arange(0, LANES)
         distance += l_i * ((first_query + rows)[:, None] - latest[None, :]).to(tl.float32)
@@ -94,15 +97,28 @@ def _sweep(
 
 
 @triton.jit
-def _add_values(acc, alpha, p, V, v_strides, keys, valid, VALUE: tl.constexpr, PRECISION: tl.constexpr):
+def _add_values(acc, alpha, p, seen, V, v_strides, keys, valid, VALUE: tl.constexpr, PRECISION: tl.constexpr):
     """acc * alpha + p v, where acc is a tuple of blocks of columns."""
     WIDTH: tl.constexpr = acc[0].shape[1]
     p = as_terms(p, V.dtype.element_ty, PRECISION)
     updated = ()
     for n in tl.static_range(len(acc)):
         v = load_terms(V + n * WIDTH * v_strides[3], v_strides, keys, valid, VALUE - n * WIDTH, WIDTH)
-        updated += (multiply(p, v, acc[n] * alpha, PRECISION),)
+        start = acc[n] * alpha
+        if seen is not None:
+            v, start = _set_aside(v, seen, start)
+        updated += (multiply(p, v, start, PRECISION),)
     return updated
+
+
+@triton.jit
+def _set_aside(v, seen, acc):
+    """Zeros for the keys whose values are not finite, since 0 * NaN is NaN; and NaN for the rows that see one."""
+    spoiled = tl.max(tl.where(tl.abs(v[0].to(tl.float32)) < float("inf"), 0, 1), 1)
+    finite = ()
+    for n in tl.static_range(len(v)):
+        finite += (tl.where(spoiled[:, None] == 0, v[n].to(tl.float32), 0.0).to(v[n].dtype),)
+    return finite, tl.where(tl.max(tl.where(seen, spoiled[None, :], 0), 1)[:, None] == 0, acc, float("nan"))
 
 
 @triton.jit
@@ -155,7 +171,8 @@ def rows_kernel(
     for _ in tl.static_range(VALUE_PARTS):
         acc += (tl.zeros([BLOCK_M, BLOCK_VALUE], tl.float32),)
     zeros, sums = tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M, LANES], tl.float32)
-    state = (acc, zeros - float("inf"), sums, sums, sums, tl.full([BLOCK_M], -1, tl.int32))
+    empty = (acc, zeros - float("inf"), sums, sums, sums, tl.full([BLOCK_M], -1, tl.int32))
+    state = empty
     for edge in tl.static_range(2):
         tiles = (begin, end, inner_begin, inner_end - inner_begin) if edge else (inner_begin, inner_end, 0, 0)
         state = _sweep(
@@ -194,6 +211,16 @@ def rows_kernel(
         tl.store(Normaliser + 2 * at, shift_for(m_i), mask=exists)
         tl.store(Normaliser + 2 * at + 1, out_inverse, mask=exists)
     if V is not None:
+        check = tl.sum(tl.sum(acc[0], 1))
+        for part in tl.static_range(1, VALUE_PARTS):
+            check += tl.sum(tl.sum(acc[part], 1))
+        if check != check:  # rare, so it is cheaper to start again than to look at every value
+            lowest, highest = hull(first, stop)
+            acc = _sweep(
+                empty, (q, rows, real, first, stop), (lowest // BLOCK_N * BLOCK_N, highest, highest, 0), source, V,
+                v_offset, v_strides, first_query, to_log2, True, False, False, False, False, HEAD, VALUE, BLOCK_N,
+                PRECISION, True,
+            )[0]  # fmt: skip
         live = real
         if Ablated is not None:
             live &= tl.load(Ablated + at, mask=exists, other=0) == 0
