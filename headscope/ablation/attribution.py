@@ -17,7 +17,7 @@ from headscope.core.progress import progress_bar
 from headscope.core.transfers import Downloads, select, to_device
 from headscope.engine.ablating import Ablation, Ablator, every_head, head_mask
 from headscope.engine.runner import Runner
-from headscope.engine.survey import failure_as_reason, logits_of
+from headscope.engine.trials import failure_as_reason, logits_of
 from headscope.models.loading import ModelLike
 
 
@@ -62,7 +62,7 @@ def attribute_heads(
                 total, outputs, gradients = _gradients(experiment, readings)
                 clean_sum += total
                 for (layer, z), gradient in zip(outputs.items(), gradients, strict=True):
-                    new = 0 if replacements is None else to_device(replacements(layer, micro.layout), z.device)
+                    new = 0 if replacements is None else to_device(replacements(layer, z, micro.layout), z.device)
                     products = (gradient * (new - z.detach().float())).sum(3)
                     downloads.add(effect[layer, : z.shape[2]], select(products, counted).sum(0))
                 bar.update(len(readings.rows))
@@ -100,7 +100,7 @@ def _gradients(experiment: Experiment, readings: Readings) -> tuple[float, dict[
 def _why_no_gradients(runner: Runner) -> str | None:
     """Quantised layers, for one, have no backward pass or cut the graph."""
     trial, feed = runner.on_trial()
-    trial.head_edit(trial.heads, lambda *_: None)
+    trial.check_editable(trial.heads)
     leaves: list[Tensor] = []
 
     def mark(_: int, z: Tensor, __: Layout) -> Tensor:
@@ -116,9 +116,7 @@ def _why_no_gradients(runner: Runner) -> str | None:
 def _check_memory(runner: Runner, micro: MicroBatch) -> None:
     """The model's own attention keeps T x T tensors for the backward pass, unless it can do without a mask."""
     anatomy, (rows, length) = runner.anatomy, micro.ids.shape
-    eager = (
-        getattr(anatomy.config, "_attn_implementation", None) == "eager" or runner.finding.route.attention == "eager"
-    )
+    eager = getattr(anatomy.config, "_attn_implementation", None) == "eager" or runner.route.attention == "eager"
     masked = length > (anatomy.window or length) or not micro.attended.all()
     per_pair = 8 * anatomy.heads if eager else 5 if masked else 0  # logits and weights; or a mask, also as floats
     what = f"attribution runs the model's own attention, which in {anatomy.name} at {length:,} tokens"

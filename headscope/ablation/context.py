@@ -44,7 +44,7 @@ def ablate(
     runner = Runner(anatomy_of(model, stack))
     ablation = Ablation(heads, mode, reference, positions)
     ablator = Ablator(head_mask(heads, runner), ablation, runner, Vocabulary(runner.anatomy, tokenizer), None)
-    with editing(ablator.edit(ablator.replacement.for_rows())):
+    with editing(ablator.edit(ablator.replacement.for_any_caller())):
         yield
     if ablator.picked == {False} and not is_mask(positions):
         raise ValueError("positions picked no real token of any prompt, so nothing was ablated")

@@ -71,7 +71,7 @@ class Experiment:
         answers = answers.where(labelled, -1) if self.runner.predicts_masked else F.pad(answers, (-1, 1), value=-1)
         if self.anatomy.vocabulary and answers.max() >= self.anatomy.vocabulary:
             raise ValueError(f"the label {int(answers.max())} is outside the vocabulary of {self.anatomy.name}")
-        chosen = chosen_tokens("at", self._at, micro.layout) & counted
+        chosen = counted & (micro.real if self._at is None else chosen_tokens("at", self._at, micro.layout))
         if self.metric.needs_answers:
             chosen &= answers >= 0
         return Readings(micro, chosen, *micro.places(chosen), answers[chosen])

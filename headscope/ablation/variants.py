@@ -12,9 +12,9 @@ from headscope.core.heads import Head
 from headscope.core.transfers import select, to_device
 from headscope.engine.ablating import Ablation, Ablator, head_mask
 from headscope.engine.replay import Replay
-from headscope.engine.rig import HALF
 from headscope.engine.suffixes import CleanRun, runs_suffixes
 from headscope.models.tokens import Vocabulary
+from headscope.models.twin import HALF
 
 _KEYS_PER_TOKEN = 16  # this many earlier keys and values take the room of one token that is run
 
@@ -43,7 +43,7 @@ class Sweep:
                 self._by_start[replay.restarts()[min(group).layer]].append(index)
         self.count = sum(map(len, self._by_start.values()))
         # A GPU rounds half precision by the size of the batch, so each pass needs a clean run of its own.
-        self._own_clean = runner.anatomy.arithmetic in HALF and not runner.finding.route.upcast
+        self._own_clean = runner.arithmetic in HALF
 
     def run(self, micro: MicroBatch, places: tuple[Tensor, ...]) -> Iterator[Variants]:
         """First the clean run alone, and then the groups, each from its first block and position on."""

@@ -34,13 +34,18 @@ class TokenSequence:
         return self.ids.shape[0]
 
     @property
+    def attended(self) -> Tensor | slice:
+        """An index that leaves out the tokens that keep their place but are masked."""
+        return self.extras["attention_mask"].bool() if "attention_mask" in self.extras else slice(None)
+
+    @property
     def row_length(self) -> int:
-        return len(self) + sum(self.others)
+        return len(self.ids[self.attended]) + sum(self.others)
 
     @property
     def unlabelled(self) -> int:
         """The tokens of its row before its first label. Where at most a BOS is unlabelled, all of them."""
-        labelled = [] if self.labels is None else (self.labels >= 0).nonzero()[:1, 0].tolist()
+        labelled = [] if self.labels is None else (self.labels[self.attended] >= 0).nonzero()[:1, 0].tolist()
         return self.others[0] + labelled[0] if labelled and labelled[0] > 1 else self.row_length
 
     @property
@@ -75,7 +80,7 @@ class Batch:
         ids = torch.full((self.rows, self.source_width if source else self.width), -1)
         for sequence in self.sequences:
             part = sequence.source if source and sequence.source else sequence
-            ids[part.row, part.columns] = part.ids
+            ids[part.row, part.columns[part.attended]] = part.ids[part.attended]
         return ids
 
 
@@ -139,7 +144,7 @@ class MicroBatch:
         before, lengths, unlabelled = torch.tensor(
             [(s.others[0], s.row_length, s.unlabelled) for s in self.sequences]
         ).split(1, 1)
-        positions = (before + torch.arange(self.ids.shape[1])).where(self.real, -1)
+        positions = (before + self.attended.cumsum(1) - 1).where(self.attended, -1)
         return Layout(positions, lengths, self.rows, self.columns, self.shape, unlabelled, self.is_reference)
 
     @property

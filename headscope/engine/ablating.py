@@ -73,7 +73,7 @@ class Ablator:
         self.picked = set[bool]()  # for each pass, whether the positions were in it
         if batch is not None and not any(self.tokens(layout).any() for layout in layouts(batch)):
             raise ValueError("positions picks no real token of the batch")
-        runner.head_edit(_layers(mask), lambda *_: None)  # refuses heads that cannot be edited, before any work
+        runner.check_editable(_layers(mask))
         self.replacement = Replacement(ablation.mode, ablation.reference, _layers(mask), runner, vocabulary, batch)
 
     def tokens(self, layout: Layout) -> Tensor:
@@ -126,7 +126,7 @@ def _layers(mask: Tensor) -> list[int]:
 
 def _replacing(chosen: Callable[[int, Layout], Tensor], outputs: Outputs | None) -> Callable[..., Tensor]:
     def replace(layer: int, z: Tensor, layout: Layout) -> Tensor:
-        new = 0.0 if outputs is None else to_device(outputs(layer, layout).to(z.dtype), z.device)
+        new = 0.0 if outputs is None else to_device(outputs(layer, z, layout).to(z.dtype), z.device)
         return torch.where(to_device(chosen(layer, layout)[..., : z.shape[2], None], z.device), new, z)
 
     return replace

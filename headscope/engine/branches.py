@@ -18,7 +18,7 @@ from headscope.core.transfers import to_device
 from headscope.engine.calls import Call, FusedCall
 from headscope.engine.edits import Edit
 from headscope.engine.replay import Replay
-from headscope.engine.survey import distance, failure_as_reason
+from headscope.engine.trials import SAME, distance, failure_as_reason
 
 Ids = tuple[int, ...]
 
@@ -62,7 +62,7 @@ def _runs_trees(replay: Replay) -> bool:
     with failure_as_reason():
         first, second = run_trees(replay, [Tree([*trunk, *each, *branch], depths) for each in siblings])[:, -size:]
         alone = replay.resume(Feed.of_ids(torch.tensor([trunk + branch])))[0, -size:]
-        return distance(first, alone) <= trial.survey.tolerance(trial.finding.route) and distance(first, second) <= 1e-5
+        return distance(first, alone) <= trial.tolerance and distance(first, second) <= SAME
     return False
 
 

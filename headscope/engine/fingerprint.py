@@ -33,7 +33,7 @@ _KNOWN: WeakKeyDictionary[nn.Module, _Known] = WeakKeyDictionary()
 
 
 def fingerprint(model: nn.Module, heads: int) -> str | None:
-    """None if no weight can be read, as where all are sharded. A GPU is waited for, so call this after a pass."""
+    """None if no weight can be read, as where all are sharded. A GPU is waited for, so call this outside a pass."""
     weights, adapters = _gather(model)
     state = [(key, weight.is_inference() or weight._version, weight.numel()) for key, weight in weights.items()]
     known = _KNOWN.get(model)

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from headscope.batches.layout import Layout
 from headscope.engine.edits import Edit
-from headscope.engine.steps import Steps, calling_frames, entrances
+from headscope.engine.steps import Step, Steps, calling_frames, entrances, running_generate
 
 _REMEMBERED_CALLS = 1024  # whose backward pass may still come
 
@@ -68,8 +69,7 @@ class _Call:
     """One call of the model by the user."""
 
     depth: int  # of the entrance through which it came
-    cached: int = 0
-    mask: Any = None
+    step: Step | None = None  # for an edit by position
     # Autograd numbers its nodes in the order of their making. A checkpoint around the whole call has made one already.
     first_node: int = field(default_factory=lambda: torch.autograd._get_sequence_nr() - 1)
     with_gradients: bool = field(default_factory=torch.is_grad_enabled)
@@ -81,19 +81,24 @@ class _EditBlock(Block):
     def __init__(self, edit: Edit) -> None:
         super().__init__(edit.description, edit)
         self._by_position, self._steps = edit.by_position, Steps(edit.anatomy)
+        self._anatomy, self.applied, self.generated_elsewhere = edit.anatomy, False, False
         self._current: _Call | None = None
         self._earlier: deque[_Call] = deque(maxlen=_REMEMBERED_CALLS)
 
     def enter(self, depth: int, module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
         if self.is_ours and (self._current is None or depth <= self._current.depth):
-            noted = self._steps.note(module, args, kwargs) if self._by_position else ()
-            self._current = _Call(depth, *noted)
+            self._current = _Call(depth, self._steps.begin(module, args, kwargs) if self._by_position else None)
+        elif not self.is_ours and not depth and running_generate(self._anatomy):
+            self.generated_elsewhere = True
 
-    def leave(self, depth: int, _: nn.Module, __: Any, output: Any) -> None:
+    def leave(self, depth: int, _: nn.Module, args: tuple[Any, ...], *others: Any) -> None:
+        """`others` are the keyword arguments and the output."""
         if not (self.is_ours and self._current and self._current.depth == depth):
             return
         call, self._current = self._current, None
-        for tensor in tree_leaves(output) if call.checkpointed else ():
+        if call.step:
+            self._steps.end(call.step, [*args, *others[0].values()], others[-1])
+        for tensor in tree_leaves(others[-1]) if call.checkpointed else ():
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 tensor.register_hook(self._refuse_once_closed)
 
@@ -110,9 +115,9 @@ class _EditBlock(Block):
             return None
         call = self._current or _Call(0)
         if call.layout is None:
-            (rows, count), mask, call.mask = activation.shape[:2], call.mask, None
-            if self._by_position:
-                call.layout = self._steps.layout(call.cached, mask, rows, count)
+            (rows, count), self.applied = activation.shape[:2], True
+            if call.step:
+                call.layout = self._steps.layout(call.step, rows, count)
             else:
                 call.layout = Layout.of_prompt(torch.ones(rows, count, dtype=torch.bool))
             call.checkpointed = any(calling_frames("torch.utils.checkpoint"))
@@ -136,7 +141,7 @@ def editing(edit: Edit) -> Iterator[None]:
         for depth, module in enumerate(entrances(edit.anatomy)):
             enter, leave = (Hook(block, partial(step, depth)) for step in (block.enter, block.leave))
             undo.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-            undo.enter_context(module.register_forward_hook(leave, always_call=True))
+            undo.enter_context(module.register_forward_hook(leave, with_kwargs=True, always_call=True))
         for layer, module in edit.modules.items():
             undo.enter_context(edit.attach(layer, module, block.layout_of, partial(Hook, block)))
             hooks: Any = module._forward_pre_hooks if edit.on_input else module._forward_hooks
@@ -146,6 +151,9 @@ def editing(edit: Edit) -> Iterator[None]:
             yield
         finally:
             block.open, block.edit = False, None
+    if block.generated_elsewhere and not block.applied:
+        message = "generate ran in another thread, without this edit; open the block in the thread that runs the model"
+        warnings.warn(message, stacklevel=1)
 
 
 @contextmanager

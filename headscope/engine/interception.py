@@ -14,13 +14,15 @@ from headscope.engine.interface import fused_call
 from headscope_kernels.attention.masks import key_ranges
 
 _SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
+_PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm, torch.einsum)
 
 
 class Interception(TorchFunctionMode):
     """Hands `visit` each attention call of the current thread.
 
     `expect` gives the real rows [B, T] and the number of keys of the next call: a softmax of another shape is not
-    attention. With `heads` known, logits folded to [B * H, T, S] are recognised too.
+    attention. With `heads` known, logits folded to [B * H, T, S] are recognised too. With `strict`, the weights
+    that multiply the values must be the softmax's, which makes the host wait in every layer.
     """
 
     def __init__(
@@ -29,9 +31,12 @@ class Interception(TorchFunctionMode):
         expect: Callable[[], tuple[Tensor, int]],
         backend: str | None,
         heads: int | None,
+        strict: bool,
     ) -> None:
         super().__init__()
         self._visit, self._expect, self._backend, self._heads = visit, expect, backend, heads
+        self._strict = strict
+        self._weights: Tensor | None = None  # the latest softmax's, with `strict`
         self._late_sink: list[Tensor] = []  # some logits, their log-sum-exp, and the argument of the next sigmoid
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -44,9 +49,13 @@ class Interception(TorchFunctionMode):
             self._late_sink = [args[0], result]
         elif func in (torch.sigmoid, Tensor.sigmoid) and len(self._late_sink) == 2:
             self._late_sink.append(args[0])
-        if call is None or call.ablated is None:
-            return result
-        return result.masked_fill(call.ablated.reshape(*result.shape[:-1], 1), 0)
+        elif func in _PRODUCTS and self._weights is not None:
+            _check_unchanged(self._weights, args)
+        if call is not None and call.ablated is not None:
+            result = result.masked_fill(call.ablated.reshape(*result.shape[:-1], 1), 0)
+        if call is not None and self._strict:
+            self._weights = result[..., : call.keys].clone()
+        return result
 
     def _attend(
         self,
@@ -90,3 +99,12 @@ class Interception(TorchFunctionMode):
         call = EagerCall(logits, keys, to_device(real, logits.device))
         self._visit(call)
         return call
+
+
+def _check_unchanged(weights: Tensor, operands: Any) -> None:
+    """Queries have the weights' shape too where a head is as wide as the text is long, but they have both signs."""
+    used = next((x for x in operands if isinstance(x, Tensor)), None)
+    if used is not None and used.shape[-2:] == weights.shape[-2:] and used.numel() == weights.numel():
+        error = (used.reshape(weights.shape).float() - weights.float()).nan_to_num().abs().max()
+        if error > 0.01 and not (used < 0).any():
+            raise CannotFollow("it changes its attention weights after the softmax")

@@ -1,5 +1,7 @@
 """Our attention and mask functions on transformers' attention interface, for the length of one pass."""
 
+import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -84,12 +86,22 @@ def _attention_function(visit: Callable[[FusedCall], None], backend: str | None)
     return attend
 
 
-def own_attention_function(config: Any) -> str:
-    """The module, name and identity of the function that the config's attention implementation stands for."""
+def own_attention_functions(config: Any, modules: list[nn.Module]) -> list[Any]:
+    """Those that the model's attention implementation stands for. Each modelling file has an eager one of its own."""
+    if config is None:
+        return []
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    function = ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation)
-    return f"{getattr(function, '__module__', 'transformers.')}.{config._attn_implementation}.{id(function)}"
+    if function := ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation):
+        return [function]
+    files = dict.fromkeys(type(module).__module__ for module in modules)
+    return list(filter(None, (getattr(sys.modules.get(name), "eager_attention_forward", None) for name in files)))
+
+
+def is_stock(function: Any) -> bool:
+    """Whether its code is transformers' own. A wrapper can take on a function's name and module, but not its file."""
+    code = getattr(function.func if isinstance(function, partial) else function, "__code__", None)
+    return code is not None and code.co_filename.startswith(sys.modules["transformers"].__path__[0] + os.sep)
 
 
 @contextmanager

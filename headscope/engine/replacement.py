@@ -19,7 +19,7 @@ from headscope.models.tokens import Vocabulary
 
 MODES = ("zero", "mean", "resample")
 
-Outputs = Callable[[int, Layout], Tensor]  # a layer's replacements, which broadcast to [b, t, heads, size]
+Outputs = Callable[[int, Tensor, Layout], Tensor]  # what replaces a layer's z [b, t, heads, size]; it broadcasts
 
 
 class Replacement:
@@ -94,7 +94,7 @@ class Replacement:
     def for_rows(self, rows: Tensor | None = None) -> Outputs | None:
         """For passes over these rows of the batch, or over any. None stands for zeros."""
         if self.mode != "resample":
-            return None if self.mode == "zero" else lambda layer, _: self._means[layer]
+            return None if self.mode == "zero" else lambda layer, *_: self._means[layer]
         corrupted = self._corrupted
         wanted = set(range(corrupted.rows) if rows is None else rows.tolist())
         kept = corrupted.lengths * torch.isin(torch.arange(corrupted.rows), torch.tensor(list(wanted)))
@@ -103,18 +103,28 @@ class Replacement:
 
         def keep(layer: int, z: Tensor) -> None:
             table = tables.setdefault(layer, z.new_empty(int(kept.sum()), *z.shape[2:]))
-            places = (starts[micro.rows, None] + micro.layout.positions)[micro.real]
-            table[to_device(places, z.device)] = select(z, torch.where(micro.real))
+            places = (starts[micro.rows, None] + micro.layout.positions)[micro.attended]
+            table[to_device(places, z.device)] = select(z, torch.where(micro.attended))
 
         for micro in self._of_reference(corrupted, [s for s in corrupted.sequences if s.row in wanted]):
             self._read(micro, keep)
 
-        def outputs(layer: int, layout: Layout) -> Tensor:
+        def outputs(layer: int, _: Tensor, layout: Layout) -> Tensor:
             own = rows_of("the corrupted batch", corrupted.rows, layout)
             _check_lengths(layout.lengths[:, 0], corrupted.lengths[own], own)
             return select(tables[layer], [(starts[own, None] + layout.positions).clamp(0, len(tables[layer]) - 1)])
 
         return outputs
+
+    def for_any_caller(self) -> Outputs | None:
+        """Where headscope runs the model in float32, the user's own calls still get what their dtype gives."""
+        ours = self.for_rows()
+        if ours is None or self.mode != "resample" or not self._runner.route.upcast:
+            return ours
+        loaded = copy.copy(self)
+        loaded._runner = self._runner.as_the_user_runs_it()
+        theirs: Any = loaded.for_rows()
+        return lambda layer, z, layout: (ours if z.dtype is torch.float32 else theirs)(layer, z, layout)
 
 
 def _check_lengths(lengths: Tensor, corrupted: Tensor, rows: Tensor) -> None:

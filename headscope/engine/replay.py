@@ -14,7 +14,8 @@ from headscope.batches.layout import Feed, Layout
 from headscope.engine.edits import Edit, StopPass, stream_edit
 from headscope.engine.rig import Resume
 from headscope.engine.runner import Runner
-from headscope.engine.survey import distance, failure_as_reason, logits_of
+from headscope.engine.trials import distance, failure_as_reason, logits_of
+from headscope.models.twin import HALF
 
 _LOGITS_PER_CHUNK = {"cpu": 8_000_000}  # just under the size above which malloc maps fresh pages for every tensor
 _LOGITS_PER_CHUNK_ELSEWHERE = 2**27
@@ -39,6 +40,7 @@ class Replay:
         logits = _LOGITS_PER_CHUNK.get(anatomy.device.type, _LOGITS_PER_CHUNK_ELSEWHERE)
         fewest, most = _CHUNK_POSITIONS
         self.chunk = min(max(logits // (anatomy.vocabulary or 50_000), fewest), most)  # positions unembedded at once
+        self._hooks_tried = False
         self._extra_outputs = runner.remember("block outputs", self._count_extra_outputs)
         if verify and last is None and (reason := runner.remember("replay", self._why_logits_differ)):
             raise self._refusal(reason)
@@ -54,7 +56,7 @@ class Replay:
         def count(layer: int, _: Any, __: Any, output: Any) -> None:
             counts[layer] = None if isinstance(output, Tensor) else len(output) - 1
 
-        rig = trial.survey.own_rig(trial.finding.route.upcast)
+        rig = trial.survey.own_rig(trial.finding)
         for layer, block in enumerate(trial.anatomy.blocks or ()):
             rig.twin.modules[block].register_forward_hook(partial(count, layer))
         with failure_as_reason():
@@ -67,7 +69,7 @@ class Replay:
         with failure_as_reason() as failure:
             replay = Replay(trial, verify=False)
             ours, theirs = replay.logits(replay.resume(feed)[0]), logits_of(trial.run(feed))[0]
-            if distance(ours, theirs) > trial.survey.tolerance(trial.finding.route) / 10:
+            if distance(ours, theirs) > trial.tolerance / 10:
                 return "its logits do not follow from one run of its blocks"
         return failure[0] if failure else None
 
@@ -109,9 +111,21 @@ class Replay:
 
     def logits(self, residual: Tensor, run: Run | None = None) -> Tensor:
         """[n, vocabulary] from the last block's outputs [n, d], each passed as a sequence of one token."""
-        feed = Feed.of_ids(torch.zeros(len(residual), 1, dtype=torch.long))
-        output = (run or self.runner.run)(feed, resume=self._skip(self._count, residual[:, None]))
-        return logits_of(output).reshape(len(residual), -1).float()
+        logits = self._unembed(residual[:, None], run or self.runner.run)
+        if self.runner.needs_whole_rows and not self._hooks_tried:  # a hook after the last block may count columns
+            self._hooks_tried, some = True, residual.detach()[torch.arange(8, device=residual.device) % len(residual)]
+            alone, together = (self._unembed(part, self.runner.run) for part in (some[:, None], some[None]))
+            if distance(alone, together) > (0.01 if self.runner.arithmetic in HALF else 1e-3):
+                raise self._refusal("a hook after its last block treats tokens by their position")
+        return logits
+
+    def _unembed(self, residual: Tensor, run: Run) -> Tensor:
+        feed = Feed.of_ids(torch.zeros(residual.shape[:2], dtype=torch.long))
+        return (
+            logits_of(run(feed, resume=self._skip(self._count, residual)))
+            .reshape(residual.shape[:2].numel(), -1)
+            .float()
+        )
 
     def _streams(
         self, layers: Sequence[int], feed: Feed, edits: Sequence[Edit], run: Run | None, resume: Resume | None = None

@@ -20,7 +20,6 @@ from headscope.engine.tracking import Observer, Tracker
 from headscope.models.structure import Anatomy
 from headscope.models.twin import Twin
 
-HALF = (torch.float16, torch.bfloat16)
 _IMPLEMENTATION = "_attn_implementation_internal"
 
 
@@ -40,24 +39,21 @@ class Resume(NamedTuple):
 
 
 class Rig:
-    """With `real`, the passes are the user's: their hooks fire, and non-finite attention is an error."""
+    """A rig for trials has the user's hooks only with `hooks`. With `real`, it runs the user's own input."""
 
-    def __init__(self, anatomy: Anatomy, route: Route, backend: str | None = None, *, real: bool = False) -> None:
+    def __init__(
+        self, anatomy: Anatomy, route: Route, backend: str | None = None, *, hooks: bool = False, real: bool = False
+    ) -> None:
         self.anatomy, self.route, self._backend, self._real = anatomy, route, backend, real
         self.backends: set[str] = set()  # those that ran
-        frozen = (
-            route.attention == "unseen"
-            and torch.is_grad_enabled()
-            and any(weight.is_inference() for weight in anatomy.model.parameters())
-        )
-        convert = partial(_converted, route.upcast) if route.upcast or frozen else None
-        self.twin = Twin(anatomy.wrapper, lambda hook: real and not isinstance(hook, Hook), convert)
+        keeps = (lambda hook: not isinstance(hook, Hook)) if hooks or real else None
+        self.twin = Twin(anatomy.wrapper, keeps, upcast=route.upcast, for_gradients=route.attention == "unseen")
         self._device, self._blocks = anatomy.device, [self.twin.modules[block] for block in anatomy.blocks or ()]
         self._own = [vars(config)[_IMPLEMENTATION] for config in self.twin.configs]
         if route.upcast:  # flash attention has no float32
             self._own = ["eager" if "flash" in str(name) else name for name in self._own]
         if route.faster:
-            speed_up(list(dict.fromkeys(self.twin.modules.values())))
+            speed_up([twin for module, twin in self.twin.modules.items() if twin is not module])
 
     def run(
         self,
@@ -117,7 +113,7 @@ class Rig:
             if "eager" in names:
                 self._check_eager_fits(tracker.inputs)
             heads = None if self.anatomy.config is None else self.anatomy.heads
-            undo.enter_context(Interception(tracker.visit, tracker.expect, self._backend, heads))
+            undo.enter_context(Interception(tracker.visit, tracker.expect, self._backend, heads, strict=not self._real))
         for config, name in zip(self.twin.configs, names, strict=True):
             vars(config)[_IMPLEMENTATION] = name
         for index, block in enumerate(self._blocks if attention != "unseen" else ()):
@@ -143,12 +139,6 @@ class Rig:
         size = 3 * batch * self.anatomy.heads * length**2 * 4  # logits, masked logits and weights
         what = f"{self.anatomy.name} needs its eager attention, which at {length:,} tokens"
         check_fits(what, size, "use shorter sequences", self._device)
-
-
-def _converted(upcast: bool, tensor: Tensor) -> Tensor:
-    if upcast and tensor.dtype in HALF:
-        return tensor.detach().float()
-    return tensor.clone() if tensor.is_inference() else tensor  # autograd cannot keep what inference mode made
 
 
 def _zeroed_heads(edits: Sequence[Edit], layout: Layout, layer: int) -> Tensor | None:

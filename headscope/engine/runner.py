@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,11 +15,13 @@ from headscope.core.arguments import whole_number
 from headscope.core.caching import cached
 from headscope.engine.calls import CannotFollow
 from headscope.engine.edits import Change, Edit
+from headscope.engine.fingerprint import fingerprint
 from headscope.engine.in_force import blocks_in_force
 from headscope.engine.rig import Resume, Rig, Route
 from headscope.engine.sites import find_head_sites, find_layers
-from headscope.engine.survey import Finding, Survey, failure_as_reason
+from headscope.engine.survey import Finding, Survey
 from headscope.engine.tracking import Observer
+from headscope.engine.trials import failure_as_reason
 from headscope.models.structure import Anatomy
 from headscope_kernels.attention import BACKENDS
 
@@ -41,12 +43,12 @@ class Runner:
         self.edits = [block.edit for block in blocks if block.edit]
         self.notes = [block.note for block in blocks if block.note]
         self.backends: set[str] = set()  # those that ran
-        self.survey, self._asked, self._real = Survey(anatomy, modules), backend, True
+        self.survey, self._asked, self._real = Survey(anatomy, modules, backend), backend, True
+        self._as_loaded = any(block.as_loaded for block in blocks)
         self._ruled_out: dict[str, str] = {}
         self._rigs: dict[Route, Rig] = {}
+        self.weights = fingerprint(anatomy.model, anatomy.heads or 1)
         self.anatomy = self.survey.anatomy = anatomy if anatomy.layers else self._with_layers(anatomy)
-        as_loaded = not anatomy.takes_ids or any(block.as_loaded for block in blocks)
-        self._upcast = not as_loaded and self.survey.remember("float32", self.survey.needs_float32)
         self._choose_route(self._vetted(batch.sequences[0]) if batch and batch.sequences else None)
         self.anatomy = dataclasses.replace(self.anatomy, heads=max(self.finding.heads.values(), default=anatomy.heads))
 
@@ -61,15 +63,35 @@ class Runner:
         return dataclasses.replace(anatomy, blocks=blocks, layers=layers)
 
     def _choose_route(self, like: TokenSequence | None) -> None:
+        """New weights are tried again: zeros hide any fault, and what half precision does depends on them."""
         self._like, self.finding = like, Finding(Route("unseen"), {})
         if self.anatomy.takes_ids:
-            find = partial(self.survey.find_route, like, self._asked, self._upcast, self._ruled_out)
-            self.finding = self.remember("route", find)
+            self.finding = self._remember(
+                ("route", self.weights), partial(self.survey.find_route, like, self._ruled_out)
+            )
+        self.route = self.finding.route._replace(upcast=False)
+        chosen = self._as_loaded or self.finding.autocast or self.anatomy.arithmetic is not self.anatomy.dtype
+        if self.finding.route.upcast and not chosen:
+            find = partial(self.survey.needs_float32, like, self.finding)
+            self.route = self.route._replace(upcast=self._remember(("float32", self.weights), find))
+
+    def _remember(self, question: Hashable, find: Callable[[], Any]) -> Any:
+        form = self._like.form if self._like and (self._like.extras or self._like.source) else None
+        return self.survey.remember((question, form, self._asked, *self._ruled_out), find)
 
     def remember(self, question: str, find: Callable[[], Any]) -> Any:
-        """An answer about this model, for this form of input and this way of running it."""
-        form = self._like.form if self._like and (self._like.extras or self._like.source) else None
-        return self.survey.remember((question, form, self._asked, self._upcast, *self._ruled_out), find)
+        """An answer about this model, for this form of input and this route."""
+        return self._remember((question, self.finding.route), find)
+
+    @property
+    def arithmetic(self) -> torch.dtype:
+        """The dtype of the passes' products."""
+        return torch.float32 if self.route.upcast else self.finding.autocast or self.anatomy.arithmetic
+
+    @property
+    def tolerance(self) -> float:
+        """For the `distance` between two ways of running a trial."""
+        return self.survey.tolerance(self.finding)
 
     def _vetted(self, sequence: TokenSequence) -> TokenSequence:
         """Without the keys that the model does not read, such as a dataset's other columns."""
@@ -83,16 +105,23 @@ class Runner:
         """For verifying: a runner with none of the user's hooks or edits, and a short input like theirs."""
         trial = copy.copy(self)
         trial.edits, trial.backends, trial._rigs, trial._real = [], set(), {}, False
+        trial.route = self.finding.route
         return trial, self.survey.feed(self._like)
 
+    def as_the_user_runs_it(self) -> "Runner":
+        """In the model's own dtype, attention and linear layers, for the form of input seen last."""
+        runner = copy.copy(self)
+        runner.route, runner._as_loaded = Route("unseen"), True
+        return runner
+
     def can_pad(self) -> bool:
-        find = partial(self.survey.ignores_padding, self._like, self.finding.route, self._asked)
+        find = partial(self.survey.ignores_padding, self._like, self.finding)
         return not self.anatomy.equal_lengths and self.remember("padding", find)
 
     @property
     def needs_whole_rows(self) -> bool:
         """It may, once a hook of the user's has changed an activation: that could be at a column that it counts."""
-        return self.anatomy.whole_rows or any(rig.twin.edited_by_hooks for rig in self._rigs.values())
+        return self.anatomy.whole_rows or any(hook.edits for rig in self._rigs.values() for hook in rig.twin.hooks)
 
     @property
     def can_share_tokens(self) -> bool:
@@ -102,7 +131,7 @@ class Runner:
     @cached
     def predicts_masked(self) -> bool:
         """Whether its logits are about the token at each position, rather than the next."""
-        find = partial(self.survey.predicts_masked, self._like, self.finding.route)
+        find = partial(self.survey.predicts_masked, self._like, self.finding)
         return self.anatomy.config is not None and self.anatomy.stack is None and self.remember("masked", find)
 
     def micro_batches(
@@ -134,7 +163,7 @@ class Runner:
         if observe and not wanted & self.heads.keys():
             raise self._refusal("the layers asked for have no softmax attention over tokens")
         while True:
-            rig = self._rig(self.finding.route)
+            rig = self._rig(self.route)
             try:
                 with torch.no_grad():
                     output = rig.run(feed, [*self.edits, *edits], observe, wanted, last=last, resume=resume)
@@ -151,12 +180,12 @@ class Runner:
         self, feed: Feed, edits: Sequence[Edit] = (), *, resume: Resume | None = None, **options: Any
     ) -> Any:
         """As `run`, on the model's own attention, which takes gradients and a KV cache. `options` go to the model."""
-        rig = self._rig(self.finding.route._replace(attention="unseen"))
+        rig = self._rig(self.route._replace(attention="unseen"))
         return rig.run(feed, [*self.edits, *edits], resume=resume, **options)
 
     def _rig(self, route: Route) -> Rig:
         if route not in self._rigs:
-            self._rigs[route] = Rig(self.anatomy, route, self._asked, real=self._real)
+            self._rigs[route] = Rig(self.anatomy, route, self._asked, hooks=self.finding.hooks, real=self._real)
         return self._rigs[route]
 
     def _refusal(self, reason: str) -> ValueError:
@@ -174,20 +203,22 @@ class Runner:
     @cached
     def _head_sites(self) -> dict[int, nn.Module]:
         def find() -> dict[int, str]:
-            route = self.finding.route._replace(faster=False)
-            return find_head_sites(Rig(self.anatomy, route, self._asked), self.survey.feed(self._like))
+            return find_head_sites(self.survey.rig(self.finding, faster=False), self.survey.feed(self._like))
 
         names = self.remember("sites", find) if self.heads else {}
         return {layer: self.anatomy.wrapper.get_submodule(name) for layer, name in names.items()}
 
-    def head_edit(self, layers: Iterable[int], change: Change, **fields: Any) -> Edit:
-        """At the heads' outputs [b, t, heads, size] in each of these layers."""
-        layers, heads = list(layers), self.heads
+    def check_editable(self, layers: Iterable[int]) -> None:
         if missing := set(layers) - self._head_sites.keys():
             raise ValueError(
                 f"cannot edit the heads of {self.anatomy.name}: layer {min(missing)} mixes its heads, or shares or "
                 "bypasses its output projection"
             )
+
+    def head_edit(self, layers: Collection[int], change: Change, **fields: Any) -> Edit:
+        """At the heads' outputs [b, t, heads, size] in each of these layers."""
+        self.check_editable(layers)
+        heads = self.heads
 
         def by_head(layer: int, joined: Tensor, layout: Layout) -> Tensor | None:
             changed = change(layer, joined.unflatten(2, (heads[layer], -1)), layout)

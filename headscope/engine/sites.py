@@ -11,7 +11,7 @@ from headscope.batches.layout import Feed
 from headscope.core.transfers import Downloads, to_device
 from headscope.engine.calls import Call
 from headscope.engine.rig import Rig
-from headscope.engine.survey import final_state
+from headscope.engine.trials import final_state
 
 
 def find_layers(rig: Rig, feed: Feed) -> tuple[str | None, int]:
@@ -66,11 +66,11 @@ def find_head_sites(rig: Rig, feed: Feed) -> dict[int, str]:
     for name, module in _hookable(rig).items():
         module.register_forward_pre_hook(partial(enter, name))
     with Downloads() as downloads:
-        final_state(rig, feed, observe, set(range(rig.anatomy.layers)))
+        final_state(rig, feed, observe)
     return {layer: name for layer, names in candidates.items() for name in reversed(names) if runs[name] == 1}
 
 
 def _hookable(rig: Rig) -> dict[str, nn.Module]:
     """The twin's modules, by the names of their originals."""
     pairs = ((name, module, rig.twin.modules[module]) for name, module in rig.anatomy.wrapper.named_modules())
-    return {name: twin for name, module, twin in pairs if twin is not module and type(twin) is type(module)}
+    return {name: twin for name, module, twin in pairs if twin is not module}

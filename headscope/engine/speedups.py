@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from headscope.batches.sequences import tokens_per_pass
-from headscope.models.twin import Convert, ConvertedTensors
+from headscope.models.twin import ConvertedTensors
 from headscope_kernels.linear import Activation, activated_linear, linear, recognise
 
 _ACTIVATIONS = ("transformers.activations", "torch.nn.modules.activation")
@@ -66,7 +66,7 @@ def _linear(layer: _Linear, input: Tensor) -> Tensor:
     return linear(input, *layer.operands())
 
 
-def _convert_after(embedding: nn.Module, convert: Convert, input: Tensor) -> Tensor:
+def _convert_after(embedding: nn.Module, convert: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
     return convert(embedding.forward(input))
 
 

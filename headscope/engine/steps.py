@@ -3,12 +3,14 @@
 import inspect
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from headscope.batches.layout import Layout
 from headscope.models.structure import Anatomy
@@ -37,36 +39,56 @@ def calling_frames(module_name: str) -> Iterator[FrameType]:
     return (frame for frame in frames if frame.f_globals.get("__name__") == module_name)
 
 
+def running_generate(anatomy: Anatomy) -> dict[str, Any] | None:
+    """The variables of this thread's outermost `generate` on the model. Replacing the method would miss a call of one
+    that was bound earlier."""
+    calls = (f.f_locals for f in calling_frames("transformers.generation.utils") if f.f_code.co_name == "generate")
+    return next((call for call in reversed(list(calls)) if anatomy.holder in call["self"].modules()), None)
+
+
+@dataclass
+class Step:
+    """One call of the model."""
+
+    cached: int  # the columns before its own
+    mask: Any
+    prompt: (
+        Tensor | None
+    )  # [B, T]: the real tokens of the prompt; None until its width is known, if the call begins one
+
+
 class Steps:
-    """Follows one stack through the user's calls."""
+    """A prompt is what `generate` was given. Outside that, it is all tokens up to the end of the first call in the
+    block that adds to a cache, or of a call without one."""
 
     def __init__(self, anatomy: Anatomy) -> None:
         self._anatomy = anatomy
-        self._prompt = torch.ones(0, 0, dtype=torch.bool)  # [B, T]: the real tokens of the latest prompt
-        self._reached = 0  # the columns that have been run from that prompt on
-        self._generating = False
-        self._first_ids: Any = None  # the ids with which the latest `generate` began
+        self._prompts = WeakIdKeyDictionary()  # by cache
 
-    def note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, Any]:
-        """The cached columns and the mask of a call that is about to run, and to add to its cache."""
+    def begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
         given = inspect.signature(module.forward).bind_partial(*args).arguments | kwargs
-        caches = [value for value in given.values() if hasattr(value, "get_seq_length")]
-        mask = given.get("attention_mask")
-        on_host = mask.cpu() if isinstance(mask, Tensor) and mask.dim() == 2 else mask  # not later, between layers
-        self._generating = self._follow_generate()
-        return int(caches[0].get_seq_length()) if caches else 0, on_host
+        cache, mask = next(_caches(given.values()), None), given.get("attention_mask")
+        cached = 0 if cache is None else int(cache.get_seq_length())
+        if self._anatomy.stack != "encoder" and (call := running_generate(self._anatomy)):
+            return Step(cached, None, self._given_to_generate(call))
+        if cached and cache in self._prompts and self._prompts[cache].shape[1] <= cached:
+            return Step(cached, None, self._prompts[cache])
+        return Step(cached, mask.cpu() if isinstance(mask, Tensor) and mask.dim() == 2 else mask, None)
 
-    def layout(self, cached: int, mask: Any, rows: int, count: int) -> Layout:
+    def layout(self, step: Step, rows: int, count: int) -> Layout:
         """Of a call over `count` new tokens in each row."""
-        continues = cached and len(self._prompt) == rows and self._prompt.shape[1] <= cached <= self._reached
-        if not self._generating and not continues:
-            self._prompt, self._reached = self._real_tokens(mask, rows, cached + count), 0
-        self._reached = max(self._reached, cached + count)
-        return Layout.of_prompt(self._prompt, cached, count)
+        if step.prompt is None or len(step.prompt) != rows:
+            step.prompt, step.mask = self._real_tokens(step.mask, rows, step.cached + count), None
+        return Layout.of_prompt(step.prompt, step.cached, count)
+
+    def end(self, step: Step, arguments: Iterable[Any], output: Any) -> None:
+        returned = output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else ()
+        for cache in _caches([*arguments, *returned]) if step.prompt is not None else ():
+            self._prompts[cache] = step.prompt
 
     def _real_tokens(self, mask: Any, rows: int, width: int) -> Tensor:
         if mask is None:
-            return torch.ones(rows, width, dtype=torch.bool)
+            return torch.ones(rows, width, dtype=torch.bool, device="cpu")
         if not isinstance(mask, Tensor) or mask.shape != (rows, width):
             got = list(mask.shape) if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
             raise ValueError(
@@ -75,21 +97,15 @@ class Steps:
             )
         return mask.bool().cpu()
 
-    def _follow_generate(self) -> bool:
-        """Takes the prompt from a running `generate`, whose passes may hold less than that, or more, or no mask.
+    def _given_to_generate(self, call: dict[str, Any]) -> Tensor:
+        """Its passes may hold less than the prompt, or more, or no mask."""
+        ids, options = call["input_ids"], call["model_kwargs"]
+        mask = options.get("decoder_attention_mask" if self._anatomy.stack else "attention_mask")
+        width = (ids if ids.shape[1] else options["inputs_embeds"]).shape[1]
+        if not self._anatomy.stack:  # a mask of all ones is dropped, and only its length is kept
+            width = getattr(call["generation_config"], "_mask_length", None) or width
+        return self._real_tokens(mask, len(ids), width if mask is None else mask.shape[-1])
 
-        Reading its variables finds it however it was called, which replacing the method would not.
-        """
-        calls = (f.f_locals for f in calling_frames("transformers.generation.utils") if f.f_code.co_name == "generate")
-        ours = [call for call in calls if self._anatomy.holder in call["self"].modules()]
-        if not ours or self._anatomy.stack == "encoder":
-            return False
-        ids, options = ours[-1]["input_ids"], ours[-1]["model_kwargs"]
-        if ids is not self._first_ids:
-            mask = options.get("decoder_attention_mask" if self._anatomy.stack else "attention_mask")
-            width = (ids if ids.shape[1] else options["inputs_embeds"]).shape[1]
-            if not self._anatomy.stack:  # a mask of all ones is dropped, and only its length is kept
-                width = getattr(ours[-1]["generation_config"], "_mask_length", None) or width
-            self._prompt = self._real_tokens(mask, len(ids), width if mask is None else mask.shape[-1])
-            self._first_ids, self._reached = ids, 0
-        return True
+
+def _caches(values: Iterable[Any]) -> Iterator[Any]:
+    return (value for value in values if hasattr(value, "get_seq_length"))

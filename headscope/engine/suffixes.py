@@ -12,7 +12,7 @@ from headscope.engine.calls import Call, FusedCall
 from headscope.engine.edits import Edit
 from headscope.engine.replay import Replay
 from headscope.engine.runner import Runner
-from headscope.engine.survey import distance, failure_as_reason
+from headscope.engine.trials import SAME, distance, failure_as_reason, with_other_ending
 from headscope_kernels.attention import Logits
 
 
@@ -59,23 +59,17 @@ def runs_suffixes(replay: Replay) -> bool:
 
     def find() -> bool:
         trial, feed = runner.on_trial()
-        ids, on_trial = feed.inputs["input_ids"], Replay(trial, replay.last)
-        first = ids.shape[1] // 2
-        other = feed._replace(
-            inputs=feed.inputs | {"input_ids": torch.cat([ids[:, :first], ids[:, first:].flip(1)], 1)}
-        )
+        on_trial, first = Replay(trial, replay.last), feed.inputs["input_ids"].shape[1] // 2
         with failure_as_reason():
             clean = CleanRun(on_trial, feed, keep=True)
             whole, suffix = clean.residuals[-1], clean.rerun(1, (), first=first)[0]
-            causal = distance(on_trial.resume(other)[:, :first], whole[:, :first]) <= 1e-5
+            causal = distance(on_trial.resume(with_other_ending(feed, first))[:, :first], whole[:, :first]) <= SAME
             # The first token of the suffix is the one that would miss a convolution's or a recurrence's state most.
-            return causal and distance(suffix[:, :1], whole[:, first : first + 1]) <= trial.survey.tolerance(
-                trial.finding.route
-            )
+            return causal and distance(suffix[:, :1], whole[:, first : first + 1]) <= trial.tolerance
         return False
 
     return _is_plain(runner) and runner.remember(f"suffixes to {replay.last}", find)
 
 
 def _is_plain(runner: Runner) -> bool:
-    return runner.finding.route.attention == "fused" and runner.anatomy.stack is None and not runner.needs_whole_rows
+    return runner.route.attention == "fused" and runner.anatomy.stack is None and not runner.needs_whole_rows

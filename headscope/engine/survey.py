@@ -1,37 +1,35 @@
-"""Finding out how a model can be run, by running a short input both its own way and ours.
-
-All of it happens on twins with no hooks, and `remember` keeps each answer for as long as the model stays the same.
-"""
+"""Finding out how a model can be run, by trials of its own way and ours. Each answer is kept while it holds."""
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from functools import partial
+from itertools import islice, product
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from headscope.batches.layout import Feed
 from headscope.batches.sequences import MicroBatch, TokenSequence
 from headscope.core.transfers import to_device
 from headscope.engine.calls import Call, CannotFollow
-from headscope.engine.edits import Edit, StopPass
-from headscope.engine.interface import OFF_INTERFACE, own_attention_function
-from headscope.engine.rig import HALF, Rig, Route
+from headscope.engine.interface import OFF_INTERFACE, is_stock, own_attention_functions
+from headscope.engine.rig import Rig, Route
+from headscope.engine.trials import SAME, distance, failure_as_reason, final_state, logits_of, sample, with_other_ending
+from headscope.models.hooks import STANDARD_FIELDS
 from headscope.models.structure import Anatomy
+from headscope.models.twin import HALF, PLAIN_TYPES
 from headscope_kernels.attention import BACKENDS, PatternRequest, Request
+from headscope_kernels.linalg import without_autocast
 
 Answer = TypeVar("Answer")
 
-_SAMPLE_LENGTH, _OWN_MODULE_LENGTH = 24, 3
-_REMEMBERED_STATES = 8
-# The error, relative to a token's state, that rounding stays under. A wrong mask, scale or position lands far above.
-_ROUNDING: dict[Any, float] = {torch.float16: 0.02, torch.bfloat16: 0.1}
+_REMEMBERED_STATES, _REMEMBERED_ANSWERS = 8, 256
+# The `distance` that rounding stays under. A wrong mask, scale or position lands far above float32's.
+_ROUNDING = {torch.float16: 0.02, torch.bfloat16: 0.1}
 _FLOAT32_ROUNDING = 0.001
 _SHORTENED = {"tf32": torch.float16, "bf16": torch.bfloat16}  # float32 products that round as these do
 # Half precision changes how a model attends if it moves more than this share of some head's weight.
@@ -42,73 +40,59 @@ _MEMORY: WeakKeyDictionary[nn.Module, dict[int, dict[Hashable, Any]]] = WeakKeyD
 
 
 class Finding(NamedTuple):
-    route: Route
+    route: Route  # as trials take it: in float32 wherever the model runs so, since half precision would hide a fault
     heads: dict[int, int]  # how many each layer with attention has
     because: str | None = None  # why the route is not the fused one
+    hooks: bool = False  # the model does not run without the user's hooks, so trials have them too
+    autocast: torch.dtype | None = None  # that which the model's own forward switches on
 
 
 class Survey:
-    """The questions about one model. `like` is a sequence of the user's, whose form the sample takes."""
+    """The questions about one model. `like` is a sequence of the user's, whose form the trials take."""
 
-    def __init__(self, anatomy: Anatomy, modules: list[nn.Module]) -> None:
-        self.anatomy = anatomy
+    def __init__(self, anatomy: Anatomy, modules: list[nn.Module], backend: str | None) -> None:
+        self.anatomy, self._backend = anatomy, backend
+        self._functions = own_attention_functions(anatomy.config, modules)
         states = _MEMORY.setdefault(anatomy.wrapper, {})
-        self._known = states.setdefault(_state(anatomy, modules), {})
-        for oldest in list(states)[:-_REMEMBERED_STATES]:
-            states.pop(oldest, None)
+        self._known = states.setdefault(hash((*_state(anatomy, modules), *self._functions)), {})
+        _forget_oldest(states, _REMEMBERED_STATES)
 
     def remember(self, question: Hashable, find: Callable[[], Answer]) -> Answer:
         """An answer must hold no module, which would keep the model alive."""
-        if question not in self._known:
-            with torch.no_grad():
-                self._known[question] = find()
-        return self._known[question]
-
-    def sample(self, like: TokenSequence | None, *, shorter_by: int = 0, is_source: bool = False) -> TokenSequence:
-        """The start of `like`, and then other tokens."""
-        anatomy = self.anatomy
-        length = min(_OWN_MODULE_LENGTH if anatomy.config is None else _SAMPLE_LENGTH, anatomy.max_length or 2**30)
-        columns = torch.arange(max(length - shorter_by, 1))
-        size = min(anatomy.vocabulary or 1, 2000)
-        ids = size // 8 + columns * 7919 % (size - size // 4)  # special ids stand at a vocabulary's ends
-        source = None
-        if anatomy.stack in ("decoder", "cross") and not is_source:  # of another length, so that no shape is mistaken
-            source = self.sample(like and like.source, shorter_by=shorter_by + 3, is_source=True)
-        if like is None:
-            return TokenSequence(ids, 0, columns, source=source)
-        own = min(len(like), length * 2 // 3, len(columns))
-        index = columns.clamp(max=len(like) - 1)
-        extras = {name: x[index] if isinstance(x, Tensor) else x for name, x in like.extras.items()}
-        if "attention_mask" in extras:
-            extras["attention_mask"] = (columns != 2).long()
-        ids = torch.cat([like.ids[:own], ids[own:]])
-        return TokenSequence(ids, 0, columns, None, extras, source)
+        if (answer := self._known.get(question, self)) is self:
+            with torch.no_grad(), without_autocast():
+                answer = self._known[question] = find()
+            _forget_oldest(self._known, _REMEMBERED_ANSWERS)
+        return answer
 
     def feed(self, like: TokenSequence | None) -> Feed:
-        return MicroBatch([self.sample(like)]).feed
+        return MicroBatch([sample(self.anatomy, like)]).feed
 
-    def own_rig(self, upcast: bool = False) -> Rig:
-        return Rig(self.anatomy, Route("unseen", upcast=upcast))
+    def rig(self, finding: Finding, **changes: Any) -> Rig:
+        return Rig(self.anatomy, finding.route._replace(**changes), self._backend, hooks=finding.hooks)
 
-    def tolerance(self, route: Route) -> float:
-        anatomy = self.anatomy
-        if anatomy.arithmetic in HALF and not route.upcast:
-            return _ROUNDING[anatomy.arithmetic]
-        products = (torch.backends.cuda if anatomy.device.type == "cuda" else torch.backends.mkldnn).matmul
-        return _ROUNDING.get(_SHORTENED.get(products.fp32_precision), _FLOAT32_ROUNDING)
+    def own_rig(self, finding: Finding) -> Rig:
+        return self.rig(finding, attention="unseen", faster=False)
+
+    def tolerance(self, finding: Finding) -> float:
+        products = (torch.backends.cuda if self.anatomy.device.type == "cuda" else torch.backends.mkldnn).matmul
+        dtype = finding.autocast or (torch.float32 if finding.route.upcast else self.anatomy.dtype)
+        return _ROUNDING.get(
+            dtype if dtype in HALF else _SHORTENED.get(products.fp32_precision, dtype), _FLOAT32_ROUNDING
+        )
 
     def reads(self, name: str, like: TokenSequence) -> bool:
         """Whether the model does anything with this key of the batch."""
         anatomy, value = self.anatomy, like.extras[name]
 
         def state(extras: dict[str, Any]) -> Tensor | None:
-            with failure_as_reason() as _:
-                return final_state(self.own_rig(), self.feed(dataclasses.replace(like, extras=extras)))
+            with failure_as_reason():
+                return self._own_result(self.feed(dataclasses.replace(like, extras=extras)))[1]
             return None
 
         def find() -> bool:
             without, given, nonsense = state({}), state({name: value}), state({name: object()})
-            changed = without is None or any(x is None or distance(x, without) > 1e-5 for x in (given, nonsense))
+            changed = without is None or any(x is None or distance(x, without) > SAME for x in (given, nonsense))
             return given is not None and changed
 
         if anatomy.config is None:
@@ -116,98 +100,96 @@ class Survey:
         named = name in self.remember("parameters", lambda: set(inspect.signature(anatomy.model.forward).parameters))
         return named or self.remember(("reads", name, None if isinstance(value, Tensor | list) else repr(value)), find)
 
-    def find_route(
-        self, like: TokenSequence | None, backend: str | None, upcast: bool, ruled_out: dict[str, str]
-    ) -> Finding:
+    def _own_result(self, feed: Feed) -> tuple[Finding, Tensor]:
+        """The model's own result, and the conditions under which it gives one."""
+        kind, autocasts = self.anatomy.device.type, []
+
+        def note_autocast(*_: Any) -> None:
+            enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+            autocasts.append(torch.get_autocast_dtype(kind) if enabled else None)
+
+        for hooks, upcast in product((False, True), (True, False) if self.anatomy.dtype in HALF else (False,)):
+            finding = Finding(Route("unseen", upcast=upcast), {}, hooks=hooks)
+            rig = self.rig(finding)
+            for block in list(self.anatomy.blocks or ())[:1]:
+                rig.twin.modules[block].register_forward_pre_hook(note_autocast)
+            with failure_as_reason() as failure:
+                truth = final_state(rig, feed)
+                return finding._replace(autocast=next(iter(autocasts), None)), truth
+        raise ValueError(f"cannot follow {self.anatomy.name}: its own forward fails on a short input: {failure[0]}")
+
+    def find_route(self, like: TokenSequence | None, ruled_out: dict[str, str]) -> Finding:
         """The first route that gives the model's own result. If none can follow its attention, "unseen"."""
-        anatomy, feed, reasons = self.anatomy, self.feed(like), list[str]()
-        with failure_as_reason() as failure:
-            truth = final_state(self.own_rig(upcast), feed)
-        if failure:
-            raise ValueError(f"cannot follow {anatomy.name}: its own forward fails on a short input: {failure[0]}")
-        for attention in self._attentions(backend):
-            for faster in (False,) if backend == "eager" else (True, False):
-                route, heads = Route(attention, faster, upcast), dict[int, int]()
-                rig, count = Rig(anatomy, route, backend), partial(_count_heads, heads)
+        feed, reasons = self.feed(like), list[str]()
+        own, truth = self._own_result(feed)
+        for attention in self._attentions(self._backend):
+            for faster in (False,) if self._backend == "eager" else (True, False):
+                found = own._replace(route=Route(attention, faster, own.route.upcast), heads={})
                 with failure_as_reason() as failure:
                     if attention in ruled_out:
                         raise CannotFollow(ruled_out[attention])
-                    error = distance(final_state(rig, feed, count, set(range(anatomy.layers))), truth)
-                    if not heads:
+                    error = distance(final_state(self.rig(found), feed, partial(_count_heads, found.heads)), truth)
+                    if not found.heads:
                         raise CannotFollow(
                             OFF_INTERFACE if attention == "fused" else "it has no softmax attention over tokens"
                         )
-                    if error <= self.tolerance(route):
-                        return Finding(route, heads, None if attention == "fused" else self._why_not_fused(reasons))
+                    if error <= self.tolerance(found):
+                        return found if attention == "fused" else found._replace(because=self._why_not_fused(reasons))
                 if failure or not faster:
-                    reasons.append(
-                        failure[0] if failure else f"the {attention} route is off its own result by {error:.2g}"
-                    )
+                    reasons += failure or [f"the {attention} route is off its own result by {error:.2g}"]
                     break
-        return Finding(
-            Route("unseen", upcast=upcast), {}, reasons[0 if backend in BACKENDS else min(1, len(reasons) - 1)]
-        )
+        fused_first = self._attentions(self._backend)[0] == "fused" and self._backend not in BACKENDS
+        return own._replace(because=reasons[fused_first])  # that of the slower route says more
 
     def _attentions(self, backend: str | None) -> list[Any]:
         if self.anatomy.config is None:
             return ["own"]
-        # An attention function of the user's may differ from ours only on inputs longer than the sample.
-        custom = not own_attention_function(self.anatomy.config).startswith("transformers.")
-        order = ["own", "fused", "eager"] if custom else ["fused", "eager", "own"]
+        # An attention function of the user's may differ from ours only on inputs longer than a trial's.
+        order = ["fused", "eager", "own"] if all(map(is_stock, self._functions)) else ["own", "fused", "eager"]
         return [each for each in order if each != ("fused" if backend == "eager" else "eager" if backend else None)]
 
     def _why_not_fused(self, reasons: list[str]) -> str | None:
-        if self.anatomy.config is None or self._attentions(None)[0] == "fused":
+        if all(map(is_stock, self._functions)):
             return next(iter(reasons), None)
         return "it has an attention function of its own"
 
-    def needs_float32(self) -> bool:
-        """Whether the weights' half precision changes how the model attends."""
-        anatomy = self.anatomy
-        if anatomy.dtype not in HALF or anatomy.arithmetic is not anatomy.dtype:
-            return False
-        for attention in self._attentions(None):
-            with failure_as_reason():
-                half, single = (self._patterns(Route(attention, True, upcast)) for upcast in (False, True))
-                moved = torch.cat([(a - b).abs().sum(2).mean(1).cpu() / 2 for a, b in zip(half, single, strict=True)])
-                return not moved.max() <= _MOVED_WEIGHT and all(weights.isfinite().all() for weights in single)
+    def needs_float32(self, like: TokenSequence | None, finding: Finding) -> bool:
+        """Whether the weights' half precision changes how the model attends. The user's ids have no part in that."""
+        feed = self.feed(like and dataclasses.replace(like, ids=sample(self.anatomy, None).ids[: len(like)]))
+
+        def patterns(upcast: bool) -> list[Tensor]:
+            found: list[Tensor] = []
+            final_state(self.rig(finding, upcast=upcast), feed, lambda _, call: found.append(_pattern(call)))
+            return [weights.to(self.anatomy.device) for weights in found]
+
+        with failure_as_reason():
+            half, single = patterns(False), patterns(True)
+            moved = torch.cat([(a - b).abs().sum(2).mean(1) / 2 for a, b in zip(half, single, strict=True)])
+            return not moved.max() <= _MOVED_WEIGHT and bool(torch.stack([x.sum() for x in single]).isfinite().all())
         return False
 
-    def _patterns(self, route: Route) -> list[Tensor]:
-        found = []
-
-        def observe(_: int, call: Call) -> None:
-            indices = torch.arange(call.shape[1]), torch.arange(call.shape[2])[None], torch.zeros(1)
-            heads, queries, shift = (to_device(index.int(), call.device) for index in indices)
-            asked = PatternRequest(heads, queries, shift)
-            found.append(call.measure(Request(patterns=(asked,))).patterns[0].weights[0].to(self.anatomy.device))
-
-        final_state(Rig(self.anatomy, route), self.feed(None), observe, set(range(self.anatomy.layers)))
-        return found
-
-    def ignores_padding(self, like: TokenSequence | None, route: Route, backend: str | None) -> bool:
+    def ignores_padding(self, like: TokenSequence | None, finding: Finding) -> bool:
         """A padded row must give its unpadded result, and exactly the same whichever ids it is padded with."""
-        short = self.sample(like, shorter_by=5)
-        feed, length = MicroBatch([self.sample(like), short, short]).feed, len(short)
+        short = sample(self.anatomy, like, shorter_by=5)
+        feed, length = MicroBatch([sample(self.anatomy, like), short, short]).feed, len(short)
         for name in {"input_ids", "decoder_input_ids"} & feed.inputs.keys():
-            feed.inputs[name][2, length:] = feed.inputs[name][0, length:]
+            padding = feed.inputs[name.replace("input_ids", "attention_mask")][2] == 0
+            feed.inputs[name][2, padding] = feed.inputs[name][0, padding]
         with failure_as_reason():
-            truth = final_state(self.own_rig(route.upcast), MicroBatch([short]).feed)
-            _, first, second = final_state(Rig(self.anatomy, route, backend), feed)[:, None, :length]
-            return distance(first, truth) <= self.tolerance(route) and distance(first, second) <= 1e-5
+            truth = final_state(self.own_rig(finding), MicroBatch([short]).feed)
+            _, first, second = final_state(self.rig(finding), feed)[:, None, :length]
+            return distance(first, truth) <= self.tolerance(finding) and distance(first, second) <= SAME
         return False
 
-    def predicts_masked(self, like: TokenSequence | None, route: Route) -> bool:
+    def predicts_masked(self, like: TokenSequence | None, finding: Finding) -> bool:
         """It does if its tokens see later ones, unless its own loss shifts the labels all the same."""
-        rig, feed = self.own_rig(route.upcast), self.feed(like)
-        ids = feed.inputs["input_ids"]
-        other = Feed(feed.inputs | {"input_ids": torch.cat([ids[:, :2], ids[:, 2:].flip(1)], 1)}, feed.layout)
+        rig, feed = self.own_rig(finding), self.feed(like)
         with failure_as_reason():
-            first, second = (logits_of(rig.run(each))[:, :2] for each in (feed, other))
-            if distance(first, second) <= self.tolerance(route) / 100:
+            first, second = (logits_of(rig.run(each))[:, :2] for each in (feed, with_other_ending(feed, 2)))
+            if distance(first, second) <= self.tolerance(finding) / 100:
                 return False
             with failure_as_reason():
-                output = rig.run(feed, labels=(labels := to_device(ids, first.device)))
+                output = rig.run(feed, labels=(labels := to_device(feed.inputs["input_ids"], first.device)))
                 logits = logits_of(output)[0].float()
                 in_place, shifted = F.cross_entropy(logits, labels[0]), F.cross_entropy(logits[:-1], labels[0, 1:])
                 return bool((output.loss - in_place).abs() < (output.loss - shifted).abs())
@@ -215,52 +197,33 @@ class Survey:
         return False
 
 
-def _state(anatomy: Anatomy, modules: list[nn.Module]) -> int:
-    """Changes with all that the answers depend on, other than the values of the weights."""
-    code = [(type(module), type(module).forward, id(vars(module).get("forward"))) for module in modules]
-    weights = [(w.shape, w.dtype) for module in modules for w in module._parameters.values() if w is not None]
-    attention = anatomy.config and own_attention_function(anatomy.config)
-    return hash((*code, *weights, attention, anatomy.stack, anatomy.device, anatomy.arithmetic))
+def _state(anatomy: Anatomy, modules: list[Any]) -> list[Any]:
+    """What the answers depend on, other than the values of the weights."""
+    state: list[Any] = [
+        anatomy.stack,
+        anatomy.device,
+        *(kind.forward for kind in dict.fromkeys(type(module) for module in modules)),
+    ]
+    state += [value for value in getattr(anatomy.config, "__dict__", {}).values() if type(value) in PLAIN_TYPES]
+    for module in modules:
+        fields = vars(module)
+        state += (type(module), id(fields.get("forward")))
+        state += [x for x in islice(fields.copy().values(), len(STANDARD_FIELDS), None) if type(x) in PLAIN_TYPES]
+        state += [(weight.shape, weight.dtype) for weight in fields["_parameters"].values() if weight is not None]
+    return state
+
+
+def _forget_oldest(memory: dict[Any, Any], most: int) -> None:
+    for oldest in list(memory)[:-most]:
+        memory.pop(oldest, None)
 
 
 def _count_heads(heads: dict[int, int], layer: int, call: Call) -> None:
     heads[layer] = call.shape[1]
 
 
-@contextmanager
-def failure_as_reason() -> Iterator[list[str]]:
-    """Ends the block at an error, and puts its text in the list. Models fail in many ways on what they do not take."""
-    reasons: list[str] = []
-    try:
-        yield reasons
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        reasons.append(str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"[:200])
-
-
-def final_state(rig: Rig, feed: Feed, observe: Any = None, wanted: set[int] | None = None) -> Tensor:
-    """The last block's output or, where there is none to be had, the model's."""
-    anatomy, kept = rig.anatomy, []
-
-    def keep(_: int, output: Any, __: Any) -> None:
-        kept.append(output)
-        raise StopPass
-
-    last = {0: anatomy.blocks[-1]} if anatomy.blocks else {}
-    output = rig.run(feed, [Edit(anatomy, last, False, keep, only_reads=True)], observe, wanted)
-    return next(leaf for leaf in tree_leaves([*kept, output]) if isinstance(leaf, Tensor))
-
-
-def logits_of(output: Any) -> Tensor:
-    logits = output if isinstance(output, Tensor) else getattr(output, "logits", None)
-    return output[0] if logits is None else logits
-
-
-def distance(found: Tensor, truth: Tensor) -> float:
-    """The error in a token's vector relative to its length, averaged over the tokens whose truth is finite."""
-    if found.shape != truth.shape:
-        return float("inf")
-    found, truth = found.float(), truth.float().to(found.device)
-    errors = ((found - truth).norm(dim=-1) / truth.norm(dim=-1).clamp(min=1e-30)).nan_to_num(torch.inf, torch.inf)
-    return errors.where(truth.isfinite().all(-1), 0).mean().item()
+def _pattern(call: Call) -> Tensor:
+    """[heads, queries, keys] of the first sequence."""
+    indices = torch.arange(call.shape[1]), torch.arange(call.shape[2])[None], torch.zeros(1)
+    heads, queries, shift = (to_device(index.int(), call.device) for index in indices)
+    return call.measure(Request(patterns=(PatternRequest(heads, queries, shift),))).patterns[0].weights[0]

@@ -13,13 +13,18 @@ from headscope.models.twin import Twin
 _TRIAL_LENGTH = 3
 
 
-def anatomy_of(model: ModelLike, stack: str | None = None) -> Anatomy:
+def _opened(model: ModelLike, stack: str | None) -> tuple[nn.Module, nn.Module]:
+    """The model without wrappers, and with those that take part in the computation."""
     loaded = as_model(model)
-    module, wrapper = unwrap(loaded), unwrap(loaded, keep_adapters=True)
+    if stack is not None and not is_transformers_model(unwrap(loaded)):
+        raise ValueError("stack= is for transformers' encoder-decoders")
+    return unwrap(loaded), unwrap(loaded, keep_adapters=True)
+
+
+def anatomy_of(model: ModelLike, stack: str | None = None) -> Anatomy:
+    module, wrapper = _opened(model, stack)
     if is_transformers_model(module):
         return describe_transformers_model(module, wrapper, stack)
-    if stack is not None:
-        raise ValueError("stack= is for transformers' encoder-decoders")
     tables = _find_tables(wrapper)
     limits = tables.get("tokens"), tables.get("positions")
     return Anatomy(module, wrapper, module, None, None, 0, 0, *limits, equal_lengths=True)  # it takes no mask
@@ -49,8 +54,7 @@ def _find_tables(model: nn.Module) -> dict[str, int]:
 
 def block_anatomy(model: ModelLike, blocks: Iterable[nn.Module] | None = None, stack: str | None = None) -> Anatomy:
     """An anatomy that has blocks. A user's own module is not run, so it need take no ids and have no attention."""
-    loaded = as_model(model)
-    module, wrapper = unwrap(loaded), unwrap(loaded, keep_adapters=True)
+    module, wrapper = _opened(model, stack)
     if is_transformers_model(module):
         if blocks is not None:
             raise ValueError(f"blocks= is for your own modules; those of {type(module).__name__} are known")
@@ -58,8 +62,6 @@ def block_anatomy(model: ModelLike, blocks: Iterable[nn.Module] | None = None, s
         if anatomy.blocks is None:
             raise ValueError(f"{anatomy.name} has no list with a block for each layer")
         return anatomy
-    if stack is not None:
-        raise ValueError("stack= is for transformers' encoder-decoders")
     listed = nn.ModuleList(_largest_list(module) if blocks is None else blocks)
     if not listed or not set(listed) <= set(module.modules()) or len(set(listed)) < len(listed):
         raise ValueError(f"blocks must be one or more distinct modules of this {type(module).__name__}")

@@ -8,67 +8,85 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-Convert = Callable[[Tensor], Tensor]
+from headscope.models.hooks import STANDARD_FIELDS, Mirror, UsersHook, is_part_of_the_model
 
-_STANDARD = vars(nn.Module())
+HALF = (torch.float16, torch.bfloat16)
+PLAIN_TYPES = {bool, int, float, str, type(None)}
 _TABLES = (  # those that a forward pass may write to
     "_parameters", "_buffers", "_backward_hooks",
     "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_with_kwargs",
 )  # fmt: skip
-_PLAIN = {bool, int, float, str, type(None)}
+_SMALL_BUFFER = 4096
 
 
 class Twin:
-    """In eval mode and uncompiled. Of the forward hooks it has those that `keeps` accepts, by default none.
+    """In eval mode and uncompiled.
 
-    With `convert`, each weight passes through that whenever it is read, so no second copy of the model is held.
+    Args:
+        keeps: which of the user's forward hooks it has. Without it, the twin is for a trial that the model must not
+            notice: it has none, and its own copies of the lists and small buffers in which a forward may keep count.
+        upcast: half-precision weights are read as float32. Each is converted as it is read, so no copy is held.
+        for_gradients: weights that were made in inference mode, which autograd cannot keep, are read as copies.
     """
 
     def __init__(
-        self, root: nn.Module, keeps: Callable[[Any], bool] = lambda _: False, convert: Convert | None = None
+        self,
+        root: nn.Module,
+        keeps: Callable[[Any], bool] | None = None,
+        *,
+        upcast: bool = False,
+        for_gradients: bool = False,
     ) -> None:
         self.modules: dict[nn.Module, Any] = {}  # original -> twin
         self.configs: list[Any] = []
-        self.edited_by_hooks: set[nn.Module] = set()  # where one has been seen to change an activation
+        self.hooks: list[UsersHook] = []
         self._copies: dict[int, Any] = {}
         self.root = self._copy_tree(root)
-        for original, module in self.modules.items():
-            if module is not original and type(module) is type(original):
-                self._adopt(original, vars(module), keeps, convert)
+        own = {original: module for original, module in self.modules.items() if module is not original}
+        converts = upcast or (for_gradients and any(weight.is_inference() for weight in root.parameters()))
+        for module in own.values():
+            self._adopt(vars(module), on_trial=keeps is None)
+            if converts:
+                vars(module).update({name: ConvertedTensors(vars(module)[name], upcast) for name in _TABLES[:2]})
+        mirrors: dict[nn.Module, Mirror] = {}
+        for original, module in own.items():
+            for hooks in (vars(module)["_forward_pre_hooks"], vars(module)["_forward_hooks"]):
+                for key in [key for key, hook in hooks.items() if not is_part_of_the_model(hook)] if hooks else ():
+                    if keeps is None or not keeps(hooks[key]):
+                        del hooks[key]
+                        continue
+                    parts = [
+                        mirrors.setdefault(part, Mirror(part, own[part])) for part in original.modules() if part in own
+                    ]
+                    hooks[key] = UsersHook(hooks[key], original, parts, upcast)
+                    self.hooks.append(hooks[key])
 
     def _copy_tree(self, original: Any) -> Any:
         if original is None or original in self.modules:
             return self.modules.get(original)
         if isinstance(original, torch.jit.ScriptModule):
-            module = original
-        elif "_orig_mod" in original._modules:  # torch.compile's wrapper
-            module = self._copy_tree(original._orig_mod)
-        else:
-            module = object.__new__(type(original))
-            fields = vars(module)
-            fields.update(vars(original), training=False, _compiled_call_impl=None)
-            for name in _TABLES:
-                fields[name] = table.copy() if (table := fields[name]) else type(table)()
-            children = fields["_modules"] = fields["_modules"].copy()
-            for name, child in children.items():
-                children[name] = self._copy_tree(child)
-        self.modules[original] = module
+            return self.modules.setdefault(original, original)
+        module = self.modules[original] = object.__new__(type(original))
+        fields = vars(module)
+        fields.update(vars(original), training=False, _compiled_call_impl=None)
+        for name in _TABLES:
+            fields[name] = table.copy() if (table := fields[name]) else type(table)()
+        children = fields["_modules"] = fields["_modules"].copy()
+        for name, child in children.items():
+            children[name] = self._copy_tree(child)
         return module
 
-    def _adopt(self, original: nn.Module, fields: dict[str, Any], keeps: Callable[[Any], bool], convert: Any) -> None:
-        for name in fields.keys() - _STANDARD.keys():
-            if type(fields[name]) not in _PLAIN:
-                fields[name] = self._rebound(fields[name])
-        for hooks in (fields["_forward_pre_hooks"], fields["_forward_hooks"]):
-            for key, hook in list(hooks.items()) if hooks else ():
-                if keeps(hook):
-                    hooks[key] = partial(_call_on_original, hook, original, self.edited_by_hooks)
-                else:
-                    del hooks[key]
-        if convert is not None:
-            fields.update({name: ConvertedTensors(fields[name], convert) for name in ("_parameters", "_buffers")})
+    def _adopt(self, fields: dict[str, Any], on_trial: bool) -> None:
+        for name in fields.keys() - STANDARD_FIELDS:
+            if type(fields[name]) not in PLAIN_TYPES:
+                value = self._rebound(fields[name])
+                fields[name] = value.copy() if on_trial and type(value) in (list, dict, set) else value
+        if "_orig_mod" in fields["_modules"]:  # torch.compile's wrapper
+            fields["forward"] = fields["_modules"]["_orig_mod"]
+        for name, buffer in fields["_buffers"].items() if on_trial else ():
+            if buffer is not None and buffer.numel() <= _SMALL_BUFFER:
+                fields["_buffers"][name] = buffer.clone()
 
     def _rebound(self, value: Any) -> Any:
         """The value with twins in place of the modules and configs that it holds; the value itself if it holds none."""
@@ -99,18 +117,7 @@ def _taken_apart(value: Any) -> tuple[list[Any], Any]:
     if isinstance(value, partial):
         return [value.func, *value.args], lambda parts: partial(*parts, **value.keywords)
     if isinstance(value, FunctionType):
-        cells = value.__closure__ or ()
-        held = [None if cell == CellType() else cell.cell_contents for cell in cells]
-
-        def rebuild(parts: list[Any]) -> Any:
-            closure = [
-                cell if new is old else CellType(new) for cell, old, new in zip(cells, held, parts, strict=False)
-            ]
-            function = FunctionType(value.__code__, value.__globals__, None, tuple(parts[len(cells) :]), tuple(closure))
-            function.__kwdefaults__ = value.__kwdefaults__
-            return function
-
-        return [*held, *(value.__defaults__ or ())], rebuild
+        return _function_parts(value)
     if type(value) in (list, tuple) and value and callable(value[0]):
         return list(value), type(value)
     if type(value) is dict and callable(next(iter(value.values()), None)):
@@ -118,23 +125,31 @@ def _taken_apart(value: Any) -> tuple[list[Any], Any]:
     return [], None
 
 
-def _call_on_original(
-    hook: Callable[..., Any], original: nn.Module, editing: set[nn.Module], module: nn.Module, *arguments: Any
-) -> Any:
-    """A hook gets the module that it was put on. A tensor that it sets there, as pruning does, reaches the twin."""
-    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
-    versions = [None if tensor.is_inference() else tensor._version for tensor in tensors]
-    result = hook(original, *arguments)
-    if result is not None or None in versions or versions != [tensor._version for tensor in tensors]:
-        editing.add(original)
-    vars(module).update({name: value for name, value in vars(original).copy().items() if isinstance(value, Tensor)})
-    return result
+def _function_parts(function: FunctionType) -> tuple[list[Any], Any]:
+    cells, defaults, space = function.__closure__ or (), function.__defaults__ or (), function.__globals__
+    held = [None if cell == CellType() else cell.cell_contents for cell in cells]
+    names = [
+        name for name in function.__code__.co_names if isinstance(space.get(name), nn.Module | MethodType | list | dict)
+    ]
+
+    def rebuild(parts: list[Any]) -> Any:
+        new = iter(parts)
+        closure = tuple(
+            cell if (part := next(new)) is old else CellType(part) for cell, old in zip(cells, held, strict=True)
+        )
+        new_defaults = tuple(next(new) for _ in defaults)
+        changed = {name: part for name, part in zip(names, new, strict=True) if part is not space[name]}
+        rebuilt = FunctionType(function.__code__, space | changed if changed else space, None, new_defaults, closure)
+        rebuilt.__kwdefaults__ = function.__kwdefaults__
+        return rebuilt
+
+    return [*held, *defaults, *(space[name] for name in names)], rebuild
 
 
 class ConvertedTensors(dict[str, Any]):
-    def __init__(self, tensors: dict[str, Any], convert: Convert) -> None:
+    def __init__(self, tensors: dict[str, Any], upcast: bool) -> None:
         super().__init__(tensors)
-        self.convert = convert
+        self.convert = partial(_converted, upcast)
 
     def __getitem__(self, name: str) -> Any:
         tensor = super().__getitem__(name)
@@ -142,3 +157,9 @@ class ConvertedTensors(dict[str, Any]):
 
     def items(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
         return ((name, self[name]) for name in self)
+
+
+def _converted(upcast: bool, tensor: Tensor) -> Tensor:
+    if upcast and tensor.dtype in HALF:
+        return tensor.detach().float()
+    return tensor.clone() if tensor.is_inference() and torch.is_grad_enabled() else tensor

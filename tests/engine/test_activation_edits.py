@@ -86,6 +86,41 @@ def test_each_prompt_of_each_generate_has_its_own_end(model, use_cache):
             assert_close(torch.stack(output.logits)[:, row], logits_with(model, ids, ZEROED, [end])[end:])
 
 
+def test_generating_again_from_the_same_prompt(model):
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+    with headscope.ablate(model, FIRST, positions=-1):
+        first = model.generate(PROMPT[None], **options).logits
+        model(random_ids(1, 20))
+        assert_close(model.generate(PROMPT[None], **options).logits, first)
+
+
+@torch.no_grad()
+def test_each_cache_keeps_its_own_prompt(model):
+    with headscope.ablate(model, FIRST, positions=-1):
+        caches = [model(row[None, :length]).past_key_values for row, length in zip(ROWS, (6, 3), strict=False)]
+        actual = model(ROWS[0][None, 6:], past_key_values=caches[0]).logits[0]
+    with headscope.ablate(model, FIRST, positions=5):
+        assert_close(actual, model(ROWS[0][None]).logits[0, 6:])
+
+
+@torch.no_grad()
+def test_a_cache_from_before_the_block_is_the_start_of_a_new_prompt(model):
+    cache = model(PROMPT[None, :8]).past_key_values
+    with headscope.ablate(model, FIRST, positions=-1):
+        expected = model(PROMPT[None]).logits[:, 8:]
+        model.generate(PROMPT[None, :5], max_new_tokens=6)
+        assert_close(model(PROMPT[None, 8:], past_key_values=cache).logits, expected)
+
+
+@torch.no_grad()
+def test_positions_past_a_hole_in_the_mask_are_the_same_for_all_callers(model):
+    mask = torch.tensor([[1, 1, 1, 0, 0] + [1] * (LENGTH - 5)])
+    batch = {"input_ids": PROMPT[None], "attention_mask": mask, "position_ids": torch.arange(LENGTH)[None]}
+    with headscope.ablate(model, FIRST, positions=6):
+        own = torch.nn.functional.cross_entropy(model(**batch).logits[0, :-1], PROMPT[1:], reduction="none")
+        assert_close(headscope.evaluate(model, batch)[0, 5:-1], own[5:])
+
+
 def assert_rows_have_logits(model, expected):
     """In the user's own forward, and in headscope's calls on the same batch."""
     batch = padded(ROWS)

@@ -180,6 +180,8 @@ def test_both_routes_count_a_sink_that_follows_the_softmax():
 @pytest.mark.slow
 @pytest.mark.parametrize("hooked_by", ["transformers", "the user"])
 def test_hooks_do_not_switch_verification_off(hooked_by):
+    if "inkling2_text" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this release of transformers has no Inkling 2")
     model = any_model("inkling2_text")
     if hooked_by == "transformers":
         model(IDS[None], output_hidden_states=True)
@@ -245,6 +247,15 @@ def test_as_loaded_measures_it_in_half_precision():
     assert [(result.info["dtype"], result.info["upcast_from"]) for result in results] == [("float16", None)] * 3
     assert (results[0]["entropy"] - exact["entropy"]).abs().max() > 0.01
     assert headscope.score_heads(model, IDS).info["upcast_from"] == "float16"
+
+
+@torch.no_grad()
+def test_resampling_from_itself_changes_nothing_in_either_precision():
+    model, ids = fragile_model("float16"), IDS[None]
+    logits, losses = model(ids).logits, headscope.evaluate(model, ids)
+    with headscope.ablate(model, SOME_HEADS, mode="resample", reference=ids):
+        assert torch.equal(model(ids).logits, logits)
+        torch.testing.assert_close(headscope.evaluate(model, ids), losses, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

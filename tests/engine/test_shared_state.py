@@ -143,6 +143,12 @@ def test_two_threads_measure_each_under_their_own_block():
     assert_close(actual, expected)
 
 
+def test_a_block_warns_if_generate_ran_only_in_another_thread():
+    model = tiny_model("llama")
+    with pytest.warns(UserWarning, match="another thread"), headscope.ablate(model, [(0, 1)]):
+        in_threads(lambda: model.generate(random_ids(1, 5), max_new_tokens=1))
+
+
 def test_a_block_does_not_reach_other_threads():
     model = tiny_model("llama")
     clean, expected = model(IDS[None]).logits, eager_scores(model, [IDS])
