@@ -34,8 +34,6 @@ def pytest_itemcollected(item):
     for fixture in item.fixturenames:
         for mark in FIXTURE_MARKS.get(fixture, ()):
             item.add_marker(mark)
-    if item.path.name == "test_triton_launcher.py":  # whole launches under Triton's interpreter
-        item.add_marker("slow")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -26,7 +26,7 @@ from headscope_kernels.attention import gpu
 from headscope_kernels.attention.gpu import launches, settings
 from headscope_kernels.attention.gpu.settings import Chip, Tiling
 
-pytestmark = [pytest.mark.usefixtures("poisoned_memory"), *[pytest.mark.gpu] * GPU]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("poisoned_memory"), *[pytest.mark.gpu] * GPU]
 
 CHIPS = [*map(Chip, (90, 80, 75, 86, 89, 100, 120, 150)), Chip(90, amd=True)]
 DEVICE = device_of("triton")
