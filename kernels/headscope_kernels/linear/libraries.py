@@ -30,7 +30,7 @@ EMULATED = {
 
 _MARGIN = 1.05  # ours may be this much slower, since it applies an activation while the result is in cache
 _ROUNDS = 5
-_FEWEST_ROWS = 4  # with fewer, both only wait for the weights to arrive from memory
+_FEWEST_ROWS = 4  # with fewer, a product only waits for the weights to arrive from memory
 _SAMPLE_ROWS_PER_THREAD, _SAMPLE_WIDTH = 128, 2048
 _winners: dict[tuple[object, ...], str] = {}
 
@@ -81,8 +81,8 @@ def choose(x: Tensor, weight: Tensor) -> str:
         if named not in LIBRARIES:
             raise ValueError(f"HEADSCOPE_MATMUL is {named!r}; choose from {', '.join(LIBRARIES)}")
         return named
-    if len(x) < _FEWEST_ROWS and x.dtype not in EMULATED:
-        return "torch"
+    if len(x) < _FEWEST_ROWS and x.dtype not in EMULATED:  # a race, run in cache, would not show that
+        return "torch" if len(x) == 1 else _UNTIMED  # ours reads the weights once, and torch may for each row
     if _repeatable.get() or torch.are_deterministic_algorithms_enabled():
         return _UNTIMED
     threads = torch.get_num_threads()
