@@ -122,6 +122,18 @@ def _set_aside(v, seen, acc):
 
 
 @triton.jit
+def _store_outputs(Out, acc, inverse, live, exists, VALUE: tl.constexpr):
+    """Returns their sum."""
+    total = 0.0
+    for part in tl.static_range(len(acc)):
+        dims = part * acc[0].shape[1] + tl.arange(0, acc[0].shape[1])[None, :]
+        out = tl.where(live[:, None], acc[part] * inverse[:, None], 0.0)
+        tl.store(Out + dims, out, mask=exists[:, None] & (dims < VALUE))
+        total += tl.sum(tl.sum(out, 1))
+    return total
+
+
+@triton.jit
 def _denominator(m_i, l_i, Sinks, head, unit):
     """In the units of l_i. It is 1 in a row with no key, whose sums are all 0."""
     total = l_i
@@ -211,24 +223,20 @@ def rows_kernel(
         tl.store(Normaliser + 2 * at, shift_for(m_i), mask=exists)
         tl.store(Normaliser + 2 * at + 1, out_inverse, mask=exists)
     if V is not None:
-        check = tl.sum(tl.sum(acc[0], 1))
-        for part in tl.static_range(1, VALUE_PARTS):
-            check += tl.sum(tl.sum(acc[part], 1))
-        if check != check:  # rare, so it is cheaper to start again than to look at every value
-            lowest, highest = hull(first, stop)
-            acc = _sweep(
-                empty, (q, rows, real, first, stop), (lowest // BLOCK_N * BLOCK_N, highest, highest, 0), source, V,
-                v_offset, v_strides, first_query, to_log2, True, False, False, False, False, HEAD, VALUE, BLOCK_N,
-                PRECISION, True,
-            )[0]  # fmt: skip
         live = real
         if Ablated is not None:
             live &= tl.load(Ablated + at, mask=exists, other=0) == 0
         Out += head_offset(out_strides, sequence, head) + rows.to(tl.int64)[:, None] * out_strides[2]
-        for part in tl.static_range(VALUE_PARTS):
-            dims = part * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)[None, :]
-            out = tl.where(live[:, None], acc[part] * out_inverse[:, None], 0.0)
-            tl.store(Out + dims, out, mask=exists[:, None] & (dims < VALUE))
+        check = _store_outputs(Out, acc, out_inverse, live, exists, VALUE)
+        if check != check:  # a NaN is rare, so it is cheaper to start again than to look at every value
+            lowest, highest = hull(first, stop)
+            FEW: tl.constexpr = 16  # keys in a tile, so that this takes no registers from the other loops
+            careful = _sweep(
+                empty, (q, rows, real, first, stop), (lowest // FEW * FEW, highest, highest, 0), source, V,
+                v_offset, v_strides, first_query, to_log2, True, False, False, False, False, HEAD, VALUE, FEW,
+                PRECISION, True,
+            )  # fmt: skip
+            _store_outputs(Out, careful[0], out_inverse, live, exists, VALUE)
 
     plane = batch.to(tl.int64) * length
     if Targets is not None:

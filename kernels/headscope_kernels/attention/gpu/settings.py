@@ -66,7 +66,7 @@ def rows_tiling(chip: Chip, dtype: torch.dtype, width: int, has_bias: bool) -> T
     if width > 128:
         if chip.hopper and not has_bias:
             return Tiling(128, 64, 8, 2)
-        return Tiling(128, 32 if chip.large_shared_memory else 16, 8, 2)
+        return Tiling(128, 32, 8, 2 if has_bias else 3) if chip.large_shared_memory else Tiling(128, 16, 8, 2)
     if has_bias:
         return Tiling(128, 32, 8, 3)
     if width == 128:
