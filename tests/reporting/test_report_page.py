@@ -16,13 +16,14 @@ pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chro
 
 MARKUP = "</script><img src=x onerror=\"document.title='run'\"><!-- $data &amp; \\"
 TEXT = f"naïve 日本 🙂\n{MARKUP}"
+NAME = MARKUP.replace("/", "")  # what comes before a slash would be taken for a private path
 NAMES = [f"{layer}.{head}" for layer in range(LAYERS) for head in range(HEADS)]
 
 
 @pytest.fixture(scope="module")
 def model():
     model = byte_model()
-    model.name_or_path = MARKUP
+    model.name_or_path = NAME
     return model
 
 
@@ -119,8 +120,8 @@ def test_the_map_takes_its_colours_from_any_score(result, show):
 def test_markup_stays_text_and_split_characters_read_whole(result, show):
     page = show(result.html, "1.2")
     assert page.locator("#text").text_content() == TEXT
-    assert page.locator("h1").text_content() == MARKUP
-    assert page.title() == f"{MARKUP} · headscope"
+    assert page.locator("h1").text_content() == NAME
+    assert page.title() == f"{NAME} · headscope"
     assert page.locator("img").count() == 0
     assert page.locator("#text .split").all_text_contents() == ["ï", "日", "本", "🙂"]
     character = page.locator("#text .split").nth(1)
