@@ -94,7 +94,8 @@ void load_rows(const Array array, int64_t sequence, int64_t head, Range keys, Ro
 
 // A model's rows lie kilobytes apart, a stride that hardware does not prefetch.
 HEADSCOPE_INLINE void prefetch_rows(const Array& array, int64_t sequence, int64_t head, Range keys) {
-  const int64_t bytes = array.stride[3] <= 4 ? array.shape[3] * array.stride[3] : 0;
+  if (!array.data || array.stride[3] > 4) return;
+  const int64_t bytes = array.shape[3] * array.stride[3];
   for (int key = keys.first; key < keys.stop; ++key) prefetch(&at<char>(array, sequence, head, key), bytes);
 }
 
