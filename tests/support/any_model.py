@@ -121,7 +121,8 @@ def any_model(model_type, kind="causal", auto_class=None, **options):
     if auto_class is None and model_type not in KINDS[kind][1]:
         raise NotBuildable(f"this release of transformers has no {kind} {model_type}")
     errors = []
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         try:
             default = transformers.AutoConfig.for_model(model_type)
         except Exception as error:

@@ -176,6 +176,10 @@ class Simulator(TorchFunctionMode):
             self.wait(device)
         return result
 
+    def _on_histc(self, tensor, **options):
+        """CUDA's takes integers, which some releases of transformers give it. The CPU's does not."""
+        return self._compute("histc", lambda x, **kw: torch.histc(x.float(), **kw).to(x.dtype), (tensor,), options)
+
     # Copies.
 
     def _on_to(self, tensor, *args, copy=False, **kwargs):
