@@ -13,8 +13,7 @@ constexpr int kMaxDims = 4;
 struct Array {
   char* data = nullptr;  // null: the argument was not given
   Dtype dtype = Dtype::float32;
-  bool writable = false;
-  bool aligned = true;  // the address and strides are multiples of the element size
+  bool aligned = true;  // the address is a multiple of the element size
   int dims = 0;
   int64_t shape[kMaxDims] = {};
   int64_t stride[kMaxDims] = {};  // in bytes

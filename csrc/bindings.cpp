@@ -7,6 +7,7 @@
 #include "attention/copies.h"
 #include "attention/launch.h"
 #include "checks.h"
+#include "dlpack.h"
 #include "linalg/lapack.h"
 #include "linalg/launch.h"
 
@@ -16,34 +17,22 @@ using namespace py::literals;
 
 namespace pybind11::detail {
 
-// Any buffer, or None, becomes an Array. Buffers have no bfloat16, so uint16 stands for it.
+// A DLPack capsule, an object that can make one, or None becomes an Array.
 template <>
 struct type_caster<Array> {
-  PYBIND11_TYPE_CASTER(Array, const_name("Buffer | None"));
+  PYBIND11_TYPE_CASTER(Array, const_name("CapsuleType | None"));
 
   bool load(handle source, bool) {
     if (source.is_none()) return true;
-    if (!isinstance<buffer>(source)) return false;
-    held = reinterpret_borrow<buffer>(source).request();
-    constexpr std::string_view kFormats = sizeof(long) == 8 ? "fdeHi?l" : "fdeHi?q";  // in the order of Dtype
-    const std::string format = held.format.substr(held.format[0] == '=');  // NumPy marks unaligned data with "="
-    const size_t code = format.size() == 1 ? kFormats.find(format[0]) : kFormats.npos;
-    require(code != kFormats.npos, "an array must be float32, float64, float16, bfloat16, int32, int64 or bool");
-    require(held.ndim >= 1 && held.ndim <= kMaxDims, "an array must have 1 to 4 dimensions");
-    value.data = static_cast<char*>(held.ptr);
-    value.dtype = static_cast<Dtype>(code);
-    value.writable = !held.readonly;
-    value.dims = held.ndim;
-    value.aligned = reinterpret_cast<uintptr_t>(held.ptr) % held.itemsize == 0;
-    for (int i = 0; i < value.dims; ++i) {
-      value.shape[i] = held.shape[i];
-      value.stride[i] = held.strides[i];
-      value.aligned &= held.strides[i] % held.itemsize == 0;
-    }
+    if (!isinstance<capsule>(source) && !hasattr(source, "__dlpack__")) return false;
+    held = isinstance<capsule>(source) ? reinterpret_borrow<object>(source) : source.attr("__dlpack__")();
+    const void* const described = PyCapsule_GetPointer(held.ptr(), "dltensor");
+    if (!described) throw error_already_set();
+    value = to_array(*static_cast<const DlpackTensor*>(described));
     return true;
   }
 
-  buffer_info held;  // keeps the memory in place until the call returns
+  object held;  // keeps the memory in place until the call returns
 };
 
 }  // namespace pybind11::detail
@@ -70,7 +59,7 @@ class Keywords {
   Array array(std::string_view name) {
     const py::handle found = take(name);
     if (found.is_none()) return {};
-    if (!held.emplace_back().load(found, false)) throw py::type_error(std::string(name) + " must be a buffer or None");
+    if (!held.emplace_back().load(found, false)) throw py::type_error(std::string(name) + " must be an array or None");
     return held.back();
   }
   template <class T>
@@ -190,6 +179,18 @@ void bind_backward(py::module_& module) {
       "isa"_a, "threads"_a);
 }
 
+// A dense [..., N] as [M, N].
+Array as_rows(const Array& array) {
+  if (array.dims <= 2) return array;
+  Array rows{array.data, array.dtype, array.aligned, 2};
+  const int last = array.dims - 1;
+  rows.shape[0] = 1, rows.shape[1] = array.shape[last];
+  rows.stride[0] = 4 * rows.shape[1], rows.stride[1] = array.stride[last];
+  for (int i = last - 1; i >= 0; rows.shape[0] *= array.shape[i--])
+    require(array.shape[i] < 2 || array.stride[i] == rows.shape[0] * rows.stride[0], "rows must be dense");
+  return rows;
+}
+
 void bind_linalg(py::module_& module) {
   using namespace linalg;
   using Isa = const std::string&;
@@ -205,7 +206,8 @@ void bind_linalg(py::module_& module) {
   module.def(
       "linear",
       [](Array x, Array weight, Array bias, Array coefficients, Array factor, Array out, Isa isa, int threads) {
-        run_linear({x, weight, bias, coefficients, factor, out}, isa, interruptible(threads));
+        run_linear({as_rows(x), weight, bias, coefficients, as_rows(factor), as_rows(out)}, isa,
+                   interruptible(threads));
       },
       kWithoutGil);
   module.def(

@@ -28,7 +28,7 @@ using Dtypes = std::initializer_list<Dtype>;
 // An array that was not given passes.
 inline void check_input(const char* name, const Array& array, Dtypes dtypes, Shape shape) {
   if (!array.data) return;
-  require(array.aligned, "an array's address and strides must be multiples of its element size");
+  require(array.aligned, "an array's address must be a multiple of its element size");
   if (std::find(dtypes.begin(), dtypes.end(), array.dtype) == dtypes.end())
     throw std::invalid_argument(std::string(name) + " has the wrong dtype");
   const auto fits = [](int64_t expected, int64_t size) { return expected == kAny || expected == size; };
@@ -43,8 +43,7 @@ inline void check_output(const char* name, const Array& array, Dtypes dtypes, Sh
   bool repeats = false;
   for (int i = 0; i < array.dims; ++i) repeats |= array.shape[i] > 1 && array.stride[i] == 0;
   const bool empty = std::count(array.shape, array.shape + array.dims, 0) > 0;
-  if (!array.writable || (repeats && !empty))
-    throw std::invalid_argument(std::string(name) + " must be writable and not broadcast");
+  if (repeats && !empty) throw std::invalid_argument(std::string(name) + " must not be broadcast");
 }
 
 }  // namespace headscope

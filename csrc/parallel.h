@@ -14,6 +14,8 @@ struct Threads {
   void (*poll)();  // called now and then on the calling thread; it throws to end the loop (Ctrl-C)
 };
 
+inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 using Work = void (*)(void* data);
 
 // From now on, work runs on the threads of the OpenMP runtime whose GOMP_parallel has this address: torch's, since two

@@ -52,8 +52,6 @@ char* thread_scratch(size_t bytes) {
 
 namespace {
 
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 const Dtypes kFloats = {Dtype::float32, Dtype::float16, Dtype::bfloat16};
 const Dtypes kFloat32 = {Dtype::float32}, kInt32 = {Dtype::int32};
 
@@ -149,7 +147,7 @@ std::vector<int32_t> link_places(Pattern& pattern, int64_t B, int64_t T) {
   const int64_t Q = pattern.queries.shape[1];
   std::vector<int32_t> places(B * (T + Q), -1);
   const auto part = [&](int64_t first, int64_t size) {
-    return Array{reinterpret_cast<char*>(places.data() + first), Dtype::int32, true, true, 2, {B, size}, {4 * size, 4}};
+    return Array{reinterpret_cast<char*>(places.data() + first), Dtype::int32, true, 2, {B, size}, {4 * size, 4}};
   };
   pattern.first_place = part(0, T);
   pattern.next_place = part(B * T, Q);

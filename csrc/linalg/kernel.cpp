@@ -1,6 +1,7 @@
 // The inner loops of the linear algebra, compiled once per instruction set. No standard library code is used here.
 #include "doubles.h"
 #include "eigen.h"
+#include "few_rows.h"
 #include "linear.h"
 
 namespace headscope::linalg {
@@ -85,6 +86,7 @@ constexpr Routines<T> kRoutines{load<T, T>, load<T, double>, multiply<T>, store<
 
 }  // namespace
 
-const Kernel HEADSCOPE_KERNEL{kRoutines<float>, kRoutines<double>, eigen, linear};
+const Kernel HEADSCOPE_KERNEL{kRoutines<float>, kRoutines<double>, eigen,   linear,
+                              stream_outputs,   stream_inputs,     add_sums};
 
 }  // namespace headscope::linalg

@@ -3,7 +3,6 @@
 #include <climits>
 #include <cmath>
 
-#include "attention/launch.h"
 #include "svd.h"
 
 namespace headscope::linalg {
@@ -11,16 +10,6 @@ namespace {
 
 constexpr int64_t kBlock = 48;   // rows that stay in cache from one step to the next
 constexpr int kMaxThreads = 64;  // SciPy's OpenBLAS has buffers for this many callers
-
-const Kernel& choose_kernel(const std::string& isa) {
-  static const auto usable = attention::instruction_sets();
-  if (std::find(usable.begin(), usable.end(), isa) == usable.end())
-    throw std::invalid_argument("this processor cannot run the instruction set '" + isa + "'");
-#if defined(__x86_64__)
-  if (isa != "baseline") return isa == "avx2" ? avx2_kernel : avx512_kernel;
-#endif
-  return baseline_kernel;
-}
 
 void check_batch(const char* name, const Array& a) {
   require(a.data, "a required array is missing");
@@ -48,8 +37,6 @@ View<T> item(const Array& batch, int64_t i) {
   constexpr int64_t kBytes = sizeof(T);
   return {&at<T>(batch, i), batch.shape[1], batch.shape[2], batch.stride[1] / kBytes, batch.stride[2] / kBytes};
 }
-
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Runs body(workspace, 0 .. count - 1).
 template <class Body>
@@ -209,40 +196,6 @@ void run_principal(Array first, Array second, Array out, bool angles, const std:
         }
       }
     });
-  });
-}
-
-void run_linear(const Linear& layer, const std::string& isa, Threads threads) {
-  const int64_t M = layer.out.shape[0], N = layer.out.shape[1], K = layer.x.shape[1];
-  require(layer.out.data && !layer.x.data == !layer.weight.data, "out is required, and x comes with its weight");
-  require(!layer.x.data || K > 0, "x must have columns");
-  check_output("out", layer.out, {Dtype::float32}, {M, N});
-  check_input("x", layer.x, {Dtype::float32}, {M, K});
-  Array weight = layer.weight;
-  weight.aligned = true;  // it is read as bytes, so it need not be
-  check_input("weight", weight, {Dtype::float32, Dtype::float16, Dtype::bfloat16}, {N, K});
-  check_input("bias", layer.bias, {Dtype::float32}, {N});
-  check_input("coefficients", layer.coefficients, {Dtype::float32}, {kAny});
-  check_input("factor", layer.factor, {Dtype::float32}, {M, N});
-  require(!layer.coefficients.data || layer.coefficients.shape[0] > 0, "an activation needs a coefficient");
-  for (const Array* a : {&layer.x, &layer.bias, &layer.factor, &layer.out})
-    require(!a->data || a->shape[a->dims - 1] < 2 || a->stride[a->dims - 1] == 4, "rows must be dense");
-  if (!M || !N) return;
-
-  // Wide strips read x less often, and each band of rows packs its weights again. So rows are divided only while that
-  // costs little, or while threads would have no work; and all threads get the same number of tasks.
-  constexpr int64_t kLongBand = 1024, kShortBand = 48;
-  const int64_t count = std::max(threads.count, 1), panels = ceil_div(N, kPanelColumns);
-  const int64_t strips = std::min(ceil_div(ceil_div(N, kPackedColumns), count) * count, panels);
-  const int64_t bands = std::max(ceil_div(M, kLongBand), std::min(count / strips, ceil_div(M, kShortBand)));
-  const auto edge = [&](int64_t strip) { return std::min(strip * panels / strips * kPanelColumns, N); };
-  const Kernel& kernel = choose_kernel(isa);
-  parallel_for(bands * strips, threads, [&](int64_t index) {
-    const int64_t band = index / strips, strip = index % strips;
-    const int64_t top = band * M / bands, bottom = (band + 1) * M / bands;
-    const LinearTask task{top, bottom - top, edge(strip), edge(strip + 1) - edge(strip), edge(strip + count)};
-    Workspace space(kernel);
-    kernel.linear(layer, task, space.vector<float>(kPackedDepth * kPackedColumns));
   });
 }
 

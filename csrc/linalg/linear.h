@@ -141,8 +141,8 @@ void linear(const Linear& layer, LinearTask task, float* packed) {
     return;
   }
   Panel* const panels = reinterpret_cast<Panel*>(packed);
-  const int64_t K = layer.x.shape[1], blocks = (K + kPackedDepth - 1) / kPackedDepth;
-  const int block_depth = round_up((K + blocks - 1) / blocks, 16);
+  const int64_t K = layer.x.shape[1];
+  const int block_depth = depth_of_blocks(K);
   for (int64_t k = 0; k < K; k += block_depth) {
     const int depth = min<int64_t>(block_depth, K - k);
     pack(layer.weight, task, k, depth, panels);

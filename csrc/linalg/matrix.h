@@ -77,9 +77,17 @@ struct Linear {
 constexpr int kPanelColumns = 64;  // a multiple of every instruction set's tile width
 // This much of the weight is packed at a time. It stays in the second-level cache while the rows of x pass by.
 constexpr int kPackedDepth = 256, kPackedColumns = 4 * kPanelColumns;
+// With up to this many rows the weight is not packed but streamed, in strips of at most this width.
+constexpr int kFewRows = 64, kStreamedColumns = 32 * kPanelColumns;
+
+// An entry of the product is the sum, in order, of its sums over blocks of this many columns of x.
+static inline int depth_of_blocks(int64_t K) {
+  const int64_t blocks = (K + kPackedDepth - 1) / kPackedDepth;
+  return ((K + blocks - 1) / blocks + 15) / 16 * 16;
+}
 
 struct LinearTask {
-  int64_t first_row, rows, first_column, columns;  // at most kPackedColumns
+  int64_t first_row, rows, first_column, columns;  // at most kPackedColumns or kStreamedColumns
   int64_t next_column;                             // where this thread is likely to go on
 };
 
@@ -91,6 +99,13 @@ struct Kernel {
   bool (*eigen)(Matrix<double> a, double* values, Matrix<double> vectors, Matrix<double> work);
   // `packed` has room for kPackedDepth x kPackedColumns.
   void (*linear)(const Linear&, LinearTask, float* packed);
+  // The rest are for tasks that have all of a few rows. For a weight stored as [N, K], `lanes` has room for kFewRows x
+  // (K + kPanelColumns).
+  void (*stream_outputs)(const Linear&, LinearTask, float* lanes);
+  // For one stored as [K, N], `sums` gets those of the block of x's columns from `first` to `stop`, and has room for
+  // rows x kStreamedColumns. Blocks are then added to the output in order.
+  void (*stream_inputs)(const Linear&, LinearTask, int64_t first, int64_t stop, float* sums);
+  void (*add_sums)(const Linear&, LinearTask, int64_t first, int64_t stop, float* sums);
 };
 
 extern const Kernel baseline_kernel, avx2_kernel, avx512_kernel;

@@ -28,15 +28,21 @@ constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
 // kDepth rows of a tile's width of b fit the first-level cache, and kBlockRows x kDepth of a the second.
 constexpr int kDepth = 128, kBlockRows = 32 * kTileRows;
 
+struct FromZero {};
+
 // finish(i, j, vector j of row i of a b), for `count` vectors of each of the up to kTileRows rows of a.
-// step(k) runs beside the multiplications, once for each column of a.
-template <class T, int Rows = kTileRows, int Vectors = kTileVectors, class Step, class Finish>
-HEADSCOPE_INLINE void multiply_tile(View<T> a, T* b_rows, int64_t b_step, int count, Step step, Finish finish) {
+// step(k) runs beside the multiplications, once for each column of a. The sums go on from start(i, j).
+template <class T, int Rows = kTileRows, int Vectors = kTileVectors, class Step, class Finish, class Start = FromZero>
+HEADSCOPE_INLINE void multiply_tile(View<T> a, T* b_rows, int64_t b_step, int count, Step step, Finish finish,
+                                    Start start = {}) {
   if constexpr (Rows > 1)
-    if (a.rows < Rows) return multiply_tile<T, Rows - 1, Vectors>(a, b_rows, b_step, count, step, finish);
+    if (a.rows < Rows) return multiply_tile<T, Rows - 1, Vectors>(a, b_rows, b_step, count, step, finish, start);
   if constexpr (Vectors > 1)
-    if (count < Vectors) return multiply_tile<T, Rows, Vectors - 1>(a, b_rows, b_step, count, step, finish);
+    if (count < Vectors) return multiply_tile<T, Rows, Vectors - 1>(a, b_rows, b_step, count, step, finish, start);
   typename Simd<T>::Vector sums[Rows][Vectors] = {};
+  if constexpr (!__is_same(Start, FromZero))
+    UNROLLED_FOR (int i = 0; i < Rows; ++i)
+      UNROLLED_FOR (int j = 0; j < Vectors; ++j) sums[i][j] = start(i, j);
 #if !(defined(__clang__) && defined(__aarch64__))  // there it would load for both steps first, and spill the sums
 #pragma GCC unroll 2
 #endif

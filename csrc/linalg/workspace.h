@@ -6,10 +6,21 @@
 #include <type_traits>
 #include <vector>
 
+#include "attention/launch.h"
 #include "checks.h"
 #include "matrix.h"
 
 namespace headscope::linalg {
+
+inline const Kernel& choose_kernel(const std::string& isa) {
+  static const auto usable = attention::instruction_sets();
+  if (std::find(usable.begin(), usable.end(), isa) == usable.end())
+    throw std::invalid_argument("this processor cannot run the instruction set '" + isa + "'");
+#if defined(__x86_64__)
+  if (isa != "baseline") return isa == "avx2" ? avx2_kernel : avx512_kernel;
+#endif
+  return baseline_kernel;
+}
 
 // Matrices last as long as the workspace that made them. Workspaces of one thread nest.
 class Workspace {

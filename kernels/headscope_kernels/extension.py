@@ -6,8 +6,8 @@ import os
 import sys
 from typing import Any
 
-import numpy as np
 import torch
+from torch.utils.dlpack import to_dlpack
 
 C: Any = importlib.import_module("headscope_kernels._C")
 INSTRUCTION_SETS: tuple[str, ...] = tuple(C.instruction_sets())  # those that this processor runs, best first
@@ -33,12 +33,11 @@ def instruction_set() -> str:
     return os.environ.get("HEADSCOPE_ISA") or INSTRUCTION_SETS[0]
 
 
-def buffer(tensor: torch.Tensor | None, *, aligned: bool = True) -> np.ndarray | None:
-    """A CPU tensor's memory. Buffers have no bfloat16, so the extension reads uint16 as that."""
+def buffer(tensor: torch.Tensor | None, *, aligned: bool = True) -> object:
+    """A CPU tensor's memory, as a DLPack capsule."""
     if tensor is None:
         return None
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if aligned and tensor.data_ptr() % tensor.element_size():  # weights mapped from a file may start at any byte
+    # Weights mapped from a file may start at any byte, and the imaginary part of a conjugate is negated only on use.
+    if (aligned and tensor.data_ptr() % tensor.itemsize) or tensor.is_neg():
         tensor = tensor.clone()
-    return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
+    return to_dlpack(tensor)

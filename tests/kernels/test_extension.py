@@ -51,7 +51,7 @@ def pattern():
         {"out": None},
         {"out": floats(2, 4, 4, 3)},
         {"out": floats(2, 4, 5, 6)[..., ::2]},
-        {"entropy": np.broadcast_to(floats(1), (2, 4, 5))},
+        {"entropy": torch.zeros(1).expand(2, 4, 5)},
         {"key_ranges": ints(2, 4, 2)},
         {"targets": ints(2, 2, 5), "targets_mass": floats(1, 2, 4, 5)},
         {"tokens": ints(1, 2, 4), "tokens_mass": floats(2, 2, 4, 5)},

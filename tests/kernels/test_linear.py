@@ -54,7 +54,7 @@ def test_values_and_gradients(dtype, rows, transposed):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_every_edge_of_a_tile_gives_the_exact_sum_of_integers(transposed):
     torch.manual_seed(0)
-    for rows, inputs, outputs in itertools.product((1, 11, 1030), (1, 17, 257, 530), (1, 67, 279)):
+    for rows, inputs, outputs in itertools.product((1, 11, 45, 1030), (1, 17, 257, 530), (1, 67, 279)):
         x, weight, bias = torch.randn(rows, inputs), weight_of(outputs, inputs, transposed), torch.randn(outputs)
         x, weight, bias = (t.mul(4).round() for t in (x, weight, bias))
         assert torch.equal(linear.linear(x, weight, bias), F.linear(x, weight, bias)), (rows, inputs, outputs)
@@ -79,19 +79,32 @@ def test_a_clipped_gelu_is_not_taken_for_gelu():
     assert linear.recognise(lambda x: F.gelu(x).clamp(max=1000)).coefficients is None
 
 
-def test_a_row_has_the_same_bits_in_any_batch_on_any_threads():
-    x, weight = torch.randn(2, 300, 600, generator=torch.manual_seed(0))
-    whole, before = libraries.our_linear(x, weight, None), torch.get_num_threads()
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("outputs", [300, 4200])
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(monkeypatch, isa, transposed, outputs):
+    monkeypatch.setenv("HEADSCOPE_ISA", isa)
+    torch.manual_seed(0)
+    x, factor, bias = torch.randn(100, 600), torch.randn(100, outputs), torch.randn(outputs)
+    layer = (weight_of(outputs, 600, transposed), bias, linear.recognise(F.gelu).coefficients)
+    whole, before = libraries.our_linear(x, *layer, factor), torch.get_num_threads()
     torch.set_num_threads(7)
-    part = libraries.our_linear(x[5:205], weight, None)
+    parts = [libraries.our_linear(x[5:stop], *layer, factor[5:stop]) for stop in (6, 12, 21, 22, 38, 69, 70)]
     torch.set_num_threads(before)
-    assert torch.equal(part, whole[5:205])
+    assert all(torch.equal(part, whole[5 : 5 + len(part)]) for part in parts)
 
 
-def test_weights_at_an_odd_address():
-    x, weight = torch.randn(2, 70, 90, generator=torch.manual_seed(0))
-    moved = torch.frombuffer(bytearray(b"\0" + weight.numpy().tobytes()), dtype=torch.float32, offset=1)
-    assert torch.equal(libraries.our_linear(x, moved.view(70, 90), None), libraries.our_linear(x, weight, None))
+@pytest.mark.parametrize("rows", [9, 70])
+def test_weights_at_an_odd_address(rows):
+    x, weight = torch.randn(2, 90, 90, generator=torch.manual_seed(0))
+    moved = torch.frombuffer(bytearray(b"\0" + weight.numpy().tobytes()), dtype=torch.float32, offset=1).view(90, 90)
+    for ours, plain in ((moved, weight), (moved.T, weight.T)):
+        assert torch.equal(libraries.our_linear(x[:rows], ours, None), libraries.our_linear(x[:rows], plain, None))
+
+
+def test_a_tensor_that_is_negated_only_on_use():
+    x = torch.randn(9, 40, dtype=torch.complex64, generator=torch.manual_seed(0))
+    assert torch.equal(libraries.our_linear(torch.eye(40), x.conj().imag, None), -x.imag.T)
 
 
 @pytest.mark.parametrize(
@@ -133,3 +146,15 @@ def test_bad_arguments_to_the_extension_raise(change):
     run(shapes)
     with pytest.raises(ValueError, match=r"\w"):
         run(shapes | change)
+
+
+@pytest.mark.usefixtures("library")
+@pytest.mark.parametrize("shape", [(5,), (3, 5), (2, 3, 5), (2, 1, 3, 5), (2, 1, 2, 3, 5), (2, 0, 5)], ids=str)
+def test_any_axes_before_the_last(shape):
+    x, weight = (
+        torch.arange(torch.Size(shape).numel()).float().view(shape[::-1]).permute(*range(len(shape))[::-1]),
+        torch.ones(4, 5),
+    )
+    assert torch.equal(linear.linear(x, weight), F.linear(x, weight))
+    found = linear.activated_linear(x, weight, None, linear.recognise(F.silu), F.linear(x, weight))
+    torch.testing.assert_close(found, F.silu(F.linear(x, weight)) * F.linear(x, weight))

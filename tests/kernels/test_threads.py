@@ -29,8 +29,8 @@ def own_team():
 
 def entropy(threads, heads=16, length=256):
     """Of uniform attention, which is log(length). It runs none of torch's parallel code."""
-    q = np.broadcast_to(np.float32(0), (1, heads, length, 64))
-    ranges = np.broadcast_to(np.array([0, length], np.int32), (1, length, 2))
+    q = torch.zeros(1).expand(1, heads, length, 64)
+    ranges = torch.tensor([0, length], dtype=torch.int32).expand(1, length, 2)
     result = np.zeros((1, heads, length), np.float32)
     settings = {"scale": 1.0, "softcap": 0.0, "first_query": 0, "exclude_first": False, "isa": INSTRUCTION_SETS[0]}
     C.attention_rows(q=q, k=q, key_ranges=ranges, entropy=result, threads=threads, **settings)

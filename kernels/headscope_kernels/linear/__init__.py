@@ -12,6 +12,7 @@ from headscope_kernels.linear.libraries import EMULATED, LIBRARIES, choose, repe
 
 __all__ = ["EMULATED", "Activation", "activated_linear", "linear", "recognise", "repeatable"]
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MIN_MULTIPLICATIONS = 2**20  # below this, the call costs more than the product
 
 
@@ -21,8 +22,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     if _needs_gradient(x, weight, bias):
         return _Differentiable.apply(x, weight, bias)
-    rows = x.flatten(0, -2)
-    return LIBRARIES[choose(rows, weight)](rows, weight, bias).view(*x.shape[:-1], -1)
+    return LIBRARIES[choose(x, weight)](x, weight, bias)
 
 
 def activated_linear(
@@ -34,22 +34,25 @@ def activated_linear(
         function = activation.in_one_step if _needs_gradient(x, weight, bias) else None
         activated = (function or activation.function)(linear(x, weight, bias))
         return activated if factor is None else activated * factor
-    rows, factor = x.flatten(0, -2), None if factor is None else factor.flatten(0, -2).contiguous()
-    return LIBRARIES[choose(rows, weight)](rows, weight, bias, activation.coefficients, factor).view(*x.shape[:-1], -1)
+    factor = None if factor is None else factor.contiguous()
+    return LIBRARIES[choose(x, weight)](x, weight, bias, activation.coefficients, factor)
 
 
 def _is_plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether both libraries can take these, and they are worth a choice."""
-    operands = (x, weight) if bias is None else (x, weight, bias)
+    if type(weight) not in _PLAIN_TYPES or type(x) not in _PLAIN_TYPES or not 4 >= x.ndim >= weight.ndim == 2:
+        return False
+    (outputs, inputs), dtype = weight.shape, x.dtype
     return (
-        all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype is x.dtype for t in operands)
-        and x.dtype in DTYPES
+        x.numel() * outputs >= _MIN_MULTIPLICATIONS
+        and x.shape[-1] == inputs
+        and x.is_cpu
+        and weight.is_cpu
+        and weight.dtype is dtype in DTYPES
         and weight.layout is x.layout is torch.strided
-        and x.dim() >= weight.dim() == 2
-        and x.numel() * weight.shape[0] >= _MIN_MULTIPLICATIONS
-        and x.shape[-1] == weight.shape[1]
-        and (weight.is_contiguous() or weight.T.is_contiguous())
-        and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
+        and (weight.is_contiguous() or weight.stride() == (1, outputs))
+        and (bias is None or (type(bias) in _PLAIN_TYPES and bias.is_cpu and bias.dtype is dtype))
+        and (bias is None or (bias.shape == (outputs,) and bias.is_contiguous()))
         and not torch.is_autocast_enabled("cpu")
     )
 

@@ -38,17 +38,17 @@ _winners: dict[tuple[object, ...], str] = {}
 def our_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, coefficients: np.ndarray | None = None, factor: Tensor | None = None
 ) -> Tensor:
-    """x is [M, K]. The sums are float32 whatever the dtype."""
-    out = x.new_empty((len(x), len(weight)), dtype=torch.float32)
+    """x is [..., K]. The sums are float32 whatever the dtype."""
+    out = torch.empty(*x.shape[:-1], weight.shape[0], dtype=torch.float32, device=x.device)
     operands = buffer(x.float().contiguous()), buffer(weight, aligned=False), buffer(_widened(bias))
     C.linear(*operands, coefficients, buffer(factor), buffer(out), instruction_set(), torch.get_num_threads())
-    return out.to(x.dtype)
+    return out if x.dtype is torch.float32 else out.to(x.dtype)
 
 
 def torch_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, coefficients: np.ndarray | None = None, factor: Tensor | None = None
 ) -> Tensor:
-    if x.dtype in EMULATED and (len(x) >= _FEWEST_ROWS or not weight.is_contiguous()):
+    if x.dtype in EMULATED and (x.shape[:-1].numel() >= _FEWEST_ROWS or not weight.is_contiguous()):
         return F.linear(x.float(), weight.float(), _widened(bias)).to(x.dtype)
     out = F.linear(x, weight, bias)
     if coefficients is not None:
@@ -81,19 +81,20 @@ def choose(x: Tensor, weight: Tensor) -> str:
         if named not in LIBRARIES:
             raise ValueError(f"HEADSCOPE_MATMUL is {named!r}; choose from {', '.join(LIBRARIES)}")
         return named
-    if len(x) < _FEWEST_ROWS and x.dtype not in EMULATED:  # a race, run in cache, would not show that
-        return "torch" if len(x) == 1 else _UNTIMED  # ours reads the weights once, and torch may for each row
+    rows = x.shape[:-1].numel()
+    if rows < _FEWEST_ROWS and x.dtype not in EMULATED:  # a race, run in cache, would not show that
+        return _UNTIMED  # ours reads the weights once, and torch may for each row
     if _repeatable.get() or torch.are_deterministic_algorithms_enabled():
         return _UNTIMED
     threads = torch.get_num_threads()
-    rows = min(len(x), _SAMPLE_ROWS_PER_THREAD * threads)
-    outputs, inputs = (min(size, _SAMPLE_WIDTH) for size in weight.shape)
+    rows, (outputs, inputs) = min(rows, _SAMPLE_ROWS_PER_THREAD * threads), weight.shape
+    outputs, inputs = min(outputs, _SAMPLE_WIDTH), min(inputs, _SAMPLE_WIDTH)
     sizes = ((rows.bit_length() + 1) // 2, outputs.bit_length(), inputs.bit_length())
     kind = (*sizes, x.dtype, weight.is_contiguous(), threads)
     if kind not in _winners:
         sample = weight.detach()[:outputs, :inputs]
         sample = sample.contiguous() if weight.is_contiguous() else sample.T.contiguous().T
-        _winners.setdefault(kind, _race(x.detach()[:rows, :inputs].contiguous(), sample))
+        _winners.setdefault(kind, _race(x.detach().flatten(0, -2)[:rows, :inputs].contiguous(), sample))
     return _winners[kind]
 
 
