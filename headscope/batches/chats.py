@@ -19,6 +19,8 @@ def is_chat(value: Any) -> bool:
 
 def check_chat(messages: Sequence[Any], where: str) -> None:
     for index, message in enumerate(messages):
+        if type(message) is dict and type(message.get("role")) is type(message.get("content")) is str:
+            continue  # the usual message, of which a file may hold millions
         fields = message if isinstance(message, Mapping) else {}
         content = fields.get("content")
         if isinstance(fields.get("role"), list | tuple):
