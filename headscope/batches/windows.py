@@ -16,13 +16,17 @@ from headscope.models.loading import ModelLike
 from headscope.models.tokens import Tokenized, Vocabulary
 
 _DEFAULT_WINDOW = 2048  # for a model that states no context length
+_GROUP_TEXTS, _GROUP_CHARACTERS = 256, 2**18  # reading ahead stops at either
 
 
 class Windows:
     """Cuts texts into windows that fit a model's context. Pass it to any call as the batch.
 
     No token is dropped. Each window gets the tokenizer's special tokens. A chat counts as one text, and has only the
-    special tokens that its template writes. The counts below grow as the texts are read.
+    special tokens that its template writes. The counts below grow as the windows are made.
+
+    Texts are tokenized in groups of up to 256, or fewer if they are long. A stream is never read further ahead than
+    the number of texts already used.
 
     Args:
         model: A loaded model, or the hub name or folder to load one from.
@@ -70,10 +74,7 @@ class Windows:
             raise ValueError("these texts come from an iterator, which was read already; pass a list, or read_texts()")
         self.texts = self.empty = self.split = self.windows = 0
         self._first_rows, self._steps = array("q"), array("q")
-        for text in self._texts:
-            if not (isinstance(text, str) or is_chat(text)):
-                raise TypeError(f"Windows cuts strings and chats, and these texts hold a {type(text).__name__}")
-            opening, body, closing = self._tokenized(text)
+        for opening, body, closing in self._tokenized():
             self._first_rows.append(self.windows)
             self._steps.append(step := self.size - len(opening) - len(closing))
             self.texts += 1
@@ -85,10 +86,16 @@ class Windows:
             self.windows += len(windows)
             yield {"input_ids": windows, "attention_mask": [[1] * len(window) for window in windows]}
 
-    def _tokenized(self, text: Any) -> Tokenized:
-        if isinstance(text, str):
-            return self._vocabulary.tokenize([text])[0] if text.strip() else Tokenized([], [], [])
-        return Tokenized([], Chat(text).ids(self._vocabulary, f"text {self.texts}"), [])
+    def _tokenized(self) -> Iterator[Tokenized]:
+        for strings, others in _groups(self._texts):
+            filled = [string for string in strings if string.strip()]
+            found = iter(self._vocabulary.tokenize(filled) if filled else ())
+            for string in strings:
+                yield next(found) if string.strip() else Tokenized([], [], [])
+            for other in others:
+                if not is_chat(other):
+                    raise TypeError(f"Windows cuts strings and chats, and these texts hold a {type(other).__name__}")
+                yield Tokenized([], Chat(other).ids(self._vocabulary, f"text {self.texts}"), [])
 
     def locate(self, row: int, column: int) -> tuple[int, int]:
         """Finds the text that a token of a window came from, such as for a place that `HeadScores.examples` gives.
@@ -113,3 +120,25 @@ class Windows:
         if self.empty:
             notes += [f"skipped {self.empty:,} empty"]
         return "; ".join(notes)
+
+
+def _groups(texts: Iterable[Any]) -> Iterator[tuple[list[str], list[Any]]]:
+    """Runs of strings to tokenize in one call, each with the item that ended it if that is no string.
+
+    Reading a stream may be slow, so its runs start with one text and double.
+    """
+    most = _GROUP_TEXTS if isinstance(texts, list | tuple) else 1
+    strings: list[str] = []
+    size = 0
+    try:
+        for text in texts:
+            if is_string := isinstance(text, str):
+                strings.append(text)
+                size += len(text)
+            if not is_string or len(strings) == most or size >= _GROUP_CHARACTERS:
+                yield strings, [] if is_string else [text]
+                most, strings, size = min(most + len(strings), _GROUP_TEXTS), [], 0
+    except Exception:  # the texts before a faulty one still count
+        yield strings, []
+        raise
+    yield strings, []
