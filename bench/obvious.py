@@ -7,6 +7,7 @@ shortcuts that are easy to see: no cache, no language-model head where none is r
 import copy
 import io
 import json
+import os
 import tempfile
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,6 +19,7 @@ import scipy.stats
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from sklearn.neighbors import NearestNeighbors
 
@@ -607,6 +609,27 @@ def save_and_load(c):
         save_file(tensors, path := Path(folder.name, "obvious"))
         return {name: x.clone() for name, x in load_file(path).items()}
 
+    return ours, obvious
+
+
+@job
+def save_safely_and_load(c):
+    """Here the obvious code keeps all that the result holds, and a crash leaves it the old file or the new one."""
+    folder, scores = tempfile.TemporaryDirectory(), headscope.score_heads(c.model, c.ids, per_token=c.large, **QUIET)
+
+    def ours():
+        scores.save(path := Path(folder.name, "ours"))
+        return headscope.load(path)
+
+    def obvious():
+        save_file(tensors, partly := Path(folder.name, "partly"), {"info": json.dumps(scores.info)})
+        with partly.open("rb+") as file:
+            os.fsync(file)
+        with safe_open(partly.replace(Path(folder.name, "obvious")), "pt") as file:
+            return {name: x.clone() for name, x in file.get_tensors().items()}, json.loads(file.metadata()["info"])
+
+    ours()
+    tensors = {name: x.clone() for name, x in load_file(Path(folder.name, "ours")).items()}
     return ours, obvious
 
 

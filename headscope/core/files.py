@@ -1,15 +1,14 @@
 """Writing files whole or not at all, and never over a file that headscope did not write."""
 
+import fcntl
 import os
 import re
 import shutil
 import stat
-import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
 from headscope.core.text import printable
@@ -19,6 +18,7 @@ PathLike = str | os.PathLike[str]
 
 FORMAT_PREFIX = "headscope."  # of "format" in a saved result's metadata
 FIGURE_METADATA = {"Software": "headscope"}
+_SCRATCH_PREFIX, _SCRATCH_SUFFIX = ".headscope-", ".partial"
 _REPORT_OR_FIGURE = re.compile(rb"<!DOCTYPE html>.*<title>headscope report</title>|\x89PNG.*Software\0headscope", re.S)
 
 
@@ -63,39 +63,52 @@ def check_writable(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> Pa
 
 
 @contextmanager
-def atomic_path(target: Path) -> Iterator[Path]:
+def atomic_path(target: Path, *, flush_new: bool = True) -> Iterator[Path]:
     """A temporary path to write to. It replaces `target` when the block ends, unless the block fails.
 
-    A path that the user named goes through `check_writable` first.
+    The file reaches the disk before it replaces another, so that a power cut leaves one of the two whole. If there is
+    no other, `flush_new` decides. A path that the user named goes through `check_writable` first.
     """
+    folder, name = os.path.split(target)
     try:
-        for abandoned in target.parent.glob(".headscope-*.partial"):
-            with suppress(OSError), _owning(abandoned):  # the lock is free only if its writer was killed
-                pass
+        _clear_abandoned(folder)
         # A folder, since safetensors makes a temporary file of its own beside the one that it is given.
-        with _owning(target.with_name(f".headscope-{uuid.uuid4().hex}.partial")) as scratch:
-            scratch.mkdir()
-            temporary = scratch / target.name
-            temporary.touch(0o600 if target.exists() else 0o666)
-            mode = (target if target.exists() else temporary).stat().st_mode
-            yield temporary
-            temporary.chmod(mode | stat.S_IWUSR)  # safetensors writes a new file, which only its owner can read
-            with temporary.open("rb+") as written:
-                os.fsync(written.fileno())
+        scratch = os.path.join(folder, f"{_SCRATCH_PREFIX}{os.urandom(16).hex()}{_SCRATCH_SUFFIX}")
+        with _owning(scratch) as new_file_mode:
+            os.mkdir(scratch, 0o700)
+            yield (temporary := Path(scratch, name))
+            replaces = os.path.exists(target)
+            # safetensors makes a file that only its owner can read.
+            os.chmod(temporary, (os.stat(target).st_mode if replaces else new_file_mode) | stat.S_IWUSR)
+            if replaces or flush_new:
+                with open(temporary, "rb+", buffering=0) as written:
+                    os.fsync(written)
             temporary.replace(target)
     except (OSError, SafetensorError) as error:
         raise WriteError(f"cannot write {target}: {getattr(error, 'strerror', None) or error}") from error
 
 
+def _clear_abandoned(folder: str) -> None:
+    with suppress(PermissionError):  # a folder may take files and yet not list them
+        for name in os.listdir(folder or os.curdir):
+            if name.startswith(_SCRATCH_PREFIX) and name.endswith(_SCRATCH_SUFFIX):
+                with suppress(OSError), _owning(os.path.join(folder, name), is_new=False):
+                    pass  # the lock is free only if its writer was killed
+
+
 @contextmanager
-def _owning(scratch: Path) -> Iterator[Path]:
-    """Holds a scratch folder's lock for the block, and then removes both."""
-    lock_file = scratch.with_suffix(".lock")
-    lock = FileLock(lock_file)
-    lock.acquire(timeout=0)
-    try:
-        yield scratch
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-        lock.release()
-        lock_file.unlink(missing_ok=True)
+def _owning(scratch: str, *, is_new: bool = True) -> Iterator[int]:
+    """Holds a scratch folder's lock for the block, and then removes both. Gives the lock file's mode."""
+    with open(scratch.removesuffix(_SCRATCH_SUFFIX) + ".lock", "ab", buffering=0) as lock:
+        # Some network file systems have no locks. There, nobody can take another's folder for abandoned.
+        with suppress(OSError) if is_new else nullcontext():
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        try:
+            yield os.fstat(lock.fileno()).st_mode
+        finally:
+            try:
+                os.rmdir(scratch)
+            except OSError:
+                shutil.rmtree(scratch, ignore_errors=True)
+            with suppress(FileNotFoundError):
+                os.unlink(lock.name)

@@ -4,16 +4,15 @@ docs/results.md describes the format. Reading builds only classes that the calle
 A class whose constructor does not suit its file defines `_contents()` and the class method `_from_contents`.
 """
 
+import functools
 import inspect
 import json
 import os
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.torch
 from torch import Tensor
 
 from headscope.core.devices import cpu_by_default
@@ -23,6 +22,7 @@ from headscope.core.heads import Head
 from headscope.core.text import printable
 
 FORMAT_VERSION = 2
+_SCALARS = {str, int, float, bool}  # a header may hold many thousands
 
 
 def write_result(result: Any, path: PathLike, derived: dict[str, Tensor]) -> None:
@@ -33,8 +33,16 @@ def write_result(result: Any, path: PathLike, derived: dict[str, Tensor]) -> Non
         "format_version": str(FORMAT_VERSION),
         "header": json.dumps(encoder.encode(result, "")),
     }
-    with atomic_path(target) as temporary:
-        safetensors.torch.save_file(encoder.tensors, temporary, metadata)
+    specs = {name: _spec(tensor) for name, tensor in encoder.tensors.items()}
+    with atomic_path(target, flush_new=False) as temporary:
+        safetensors.serialize_file(specs, temporary, metadata)
+
+
+def _spec(tensor: Tensor) -> safetensors.TensorSpec:
+    """Where a tensor's bytes are. Unlike `safetensors.torch.save_file`, this lets tensors share memory."""
+    start, dtype = tensor.data_ptr(), str(tensor.dtype).removeprefix("torch.")
+    size = tensor.nbytes if start else 0  # with no memory it is empty, or safetensors refuses it
+    return safetensors.TensorSpec(dtype=dtype, shape=tensor.shape, data_ptr=start or 1, data_len=size)
 
 
 @cpu_by_default
@@ -59,16 +67,25 @@ def read_result(path: PathLike, results: Iterable[type]) -> Any:
                 )
             if kind not in kinds:
                 raise ValueError(f"{name} holds a {printable(kind)}, and only these can be read: {', '.join(kinds)}")
-            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not a dict)
+            return _built(file, kinds[kind], name)
     except safetensors.SafetensorError as error:
         raise ValueError(f"{name} is cut short, or is not a safetensors file: {printable(error)}") from None
+
+
+def _built(file: Any, kind: type, name: str) -> Any:
+    @functools.cache
+    def tensor(key: str) -> Tensor:
+        return file.get_tensor(key).clone()  # a view would change with the file
+
+    metadata = file.metadata()
     try:
-        header = json.loads(metadata["header"])
-        header = upgraded_header(header, tensors) if version == "1" else header
-        result = _decode(header, tensors, _classes(kinds[kind]))
-        if not (isinstance(result.info, dict) and type(result) is kinds[kind]):
-            raise TypeError(f"its header does not describe a {kind}")
-    except (LookupError, AttributeError, TypeError, ValueError, RuntimeError) as error:
+        header = metadata["header"]
+        if metadata["format_version"] == "1":
+            header = json.dumps(upgraded_header(json.loads(header), file.keys()))
+        result = json.loads(header, object_hook=functools.partial(_decode, tensor, _classes(kind)))
+        if not (isinstance(result.info, dict) and type(result) is kind):
+            raise TypeError(f"its header does not describe a {metadata['format']}")
+    except (LookupError, AttributeError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
         raise ValueError(f"{name} is damaged: {error!r}") from error
     return result
 
@@ -84,8 +101,12 @@ def _classes(kind: type) -> dict[str, type]:
 def _contents(value: Any) -> dict[str, Any]:
     if hasattr(value, "_contents"):
         return value._contents()
-    names = inspect.signature(type(value)).parameters
-    return {name: getattr(value, name if hasattr(value, name) else f"_{name}") for name in names}
+    return {name: getattr(value, name if hasattr(value, name) else f"_{name}") for name in _arguments(value.__class__)}
+
+
+@functools.cache
+def _arguments(kind: type) -> tuple[str, ...]:
+    return tuple(inspect.signature(kind).parameters)
 
 
 class _Encoder:
@@ -94,7 +115,6 @@ class _Encoder:
     def __init__(self, kind: type) -> None:
         self.tensors: dict[str, Tensor] = {}
         self._classes = set(_classes(kind).values())
-        self._taken: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # storage -> its spans of memory
 
     def encode(self, value: Any, place: str) -> Any:
         """`place` is the path to the value inside the result, which names a tensor in the file."""
@@ -107,11 +127,11 @@ class _Encoder:
         if value is None or isinstance(value, str | int | float):
             return value
         if isinstance(value, list | tuple):
-            items = [self.encode(item, f"{place}{index}/") for index, item in enumerate(value)]
+            items = [x if type(x) in _SCALARS else self.encode(x, f"{place}{index}/") for index, x in enumerate(value)]
             return items if isinstance(value, list) else {"$": "tuple", "items": items}
         if not isinstance(value, dict):
             raise TypeError(f"cannot save the {type(value).__name__} at {place[:-1]} of this result")
-        values = {key: self.encode(item, f"{place}{key}/") for key, item in value.items()}
+        values = {key: x if type(x) in _SCALARS else self.encode(x, f"{place}{key}/") for key, x in value.items()}
         if all(isinstance(key, str) and key != "$" for key in value):
             return values
         return {"$": "dict", "items": [[self._encode_key(key), item] for key, item in values.items()]}
@@ -127,29 +147,17 @@ class _Encoder:
         name = printable(place[:-1])
         while name in self.tensors:  # as for the labels 1 and "1"
             name += "'"
-        tensor = tensor.detach().cpu().resolve_neg().contiguous()
-        start, stop = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
-        taken = self._taken[tensor.untyped_storage().data_ptr()]
-        # safetensors refuses tensors that overlap, and copying them all would double the memory.
-        if any(start < other_stop and other_start < stop for other_start, other_stop in taken):
-            tensor = tensor.clone()
-        else:
-            taken.append((start, stop))
-        self.tensors[name] = tensor
+        self.tensors[name] = tensor.detach().cpu().resolve_neg().resolve_conj().contiguous()
         return name
 
 
-def _decode(value: Any, tensors: dict[str, Tensor], classes: dict[str, type]) -> Any:
-    if isinstance(value, list):
-        return [_decode(item, tensors, classes) for item in value]
-    if not isinstance(value, dict):
-        return value
-    fields = {key: _decode(item, tensors, classes) for key, item in value.items() if key != "$"}
-    match value.get("$"):
+def _decode(tensor: Callable[[str], Tensor], classes: dict[str, type], fields: dict[str, Any]) -> Any:
+    """What a JSON object stands for. The objects inside it are decoded already."""
+    match fields.pop("$", None):
         case None:
             return fields
         case "tensor":
-            return tensors[fields["name"]]
+            return tensor(fields["name"])
         case "tuple":
             return tuple(fields["items"])
         case "dict":

@@ -1,11 +1,14 @@
 """No writer destroys a file or leaks a path."""
 
+import errno
+import fcntl
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import headscope
 from headscope.cli import main
@@ -98,6 +101,41 @@ with atomic_path(pathlib.Path(sys.argv[1])) as temporary:
         scores.save(tmp_path / "next")
     assert {path.name for path in tmp_path.iterdir()} == {"running", "next"}
     assert (tmp_path / "running").read_text() == "whole"
+
+
+def test_a_file_reaches_the_disk_before_it_replaces_another(scores, tmp_path, monkeypatch):
+    path, flushed = tmp_path / "scores", []
+    monkeypatch.setattr(os, "fsync", lambda file: flushed.append((Path(file.name).read_bytes(), path.read_bytes())))
+    scores.save(path)
+    old = path.read_bytes()
+    assert flushed == []
+    (scores + scores).save(path)
+    assert flushed == [(path.read_bytes(), old)]
+    with atomic_path(tmp_path / "checkpoint") as temporary:
+        temporary.write_text("new")
+    assert flushed[1][0] == b"new"
+
+
+def test_saving_works_without_locks_and_then_clears_nothing(scores, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "no locks")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with atomic_path(tmp_path / "running") as temporary:
+        temporary.write_text("whole")
+        assert temporary.parent.stat().st_mode & 0o077 == 0  # nobody else can read it meanwhile
+        scores.save(tmp_path / "next")
+    assert {path.name for path in tmp_path.iterdir()} == {"running", "next"}
+
+
+def test_any_view_is_saved_as_its_values_and_a_loaded_result_needs_its_file_no_more(tmp_path):
+    x = torch.arange(6.0, requires_grad=True).view(2, 3)
+    views = {"whole": x, "same": x, "row": x[1:], "turned": x.T, "half": x.bfloat16(), "empty": torch.empty(0, 3)}
+    views |= {"repeated": x[:1].expand(2, 3), "negated": (x * 1j).conj().imag, "conjugate": (x * 1j).conj()}
+    headscope.HeadValues({"x": x}, views).save(path := tmp_path / "values")
+    loaded = headscope.load(path)
+    path.write_bytes(bytes(path.stat().st_size))
+    torch.testing.assert_close(loaded.info, views, atol=0, rtol=0)
 
 
 @pytest.mark.slow

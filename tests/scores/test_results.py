@@ -133,7 +133,7 @@ def test_a_failed_save_keeps_the_old_file(scores, tmp_path, monkeypatch):
     path = tmp_path / "s.safetensors"
     scores.save(path)
     old = path.read_bytes()
-    monkeypatch.setattr(safetensors.torch, "save_file", write_half)
+    monkeypatch.setattr(safetensors, "serialize_file", write_half)
     with pytest.raises(OSError, match="no space"):
         scores.save(path)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [old]
