@@ -35,6 +35,8 @@ class LayerDecodability(Decodability):
         chance: The share of the states that have the commonest label, which is what guessing would reach.
         info: The model, settings and versions that produced the numbers.
         layers: The numbers of the layers, in the order of those tensors.
+        stderr: The standard error of `overall` over the prompts, [layers]. It takes their neighbours as fixed, so the
+            spread between fresh samples can be a third larger. It is None in a result that was saved without it.
     """
 
     layers: list[int]
@@ -118,4 +120,4 @@ def layer_decodability(
     chosen, probe = check_layers(layers, anatomy.layers), Probe(anatomy, batch, at, tokenizer, processor)
     found = decoder_for(probe, labels, neighbours)(probe.states(chosen, progress))
     info = provenance(probe.runner) | {"states": probe.count, "neighbours": neighbours}
-    return LayerDecodability(found.overall, found.per_label, found.chance, info, chosen)
+    return LayerDecodability(found.overall, found.per_label, found.chance, info, chosen, stderr=found.stderr)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,12 +33,15 @@ class Decodability(Result):
         per_label: The same share among each label's states, in the order in which the labels first appear.
         chance: The share of the states that have the commonest label, which is what guessing would reach.
         info: The model, settings and versions that produced the numbers.
+        stderr: The standard error of `overall` over the prompts or `groups`. It takes their neighbours as fixed, so the
+            spread between fresh samples can be a third larger. It is None in a result that was saved without it.
     """
 
     overall: Tensor
     per_label: dict[Hashable, Tensor]
     chance: float
     info: dict[str, Any]
+    stderr: Tensor | None = field(default=None, kw_only=True)
 
     def to_frame(self) -> pandas.DataFrame:
         """Returns a pandas table with one row for each entry of `overall`, and a column for it and for each label."""
@@ -86,7 +89,16 @@ def knn_decodability(
         row.copy_(winners.gather(1, classes[:, None])[:, 0] / winners.sum(1))
     per_label = {name: credit[..., classes == number].mean(-1) for name, number in number_of.items()}
     info = {"states": len(names), "neighbours": int(neighbours), "versions": {"headscope": __version__}}
-    return Decodability(credit.mean(-1), per_label, max(counts.values()) / len(names), info)
+    chance = max(counts.values()) / len(names)
+    return Decodability(credit.mean(-1), per_label, chance, info, stderr=_stderr(credit, groups))
+
+
+def _stderr(credit: Tensor, groups: Tensor) -> Tensor:
+    """Of the mean of credit [..., points], with the groups as the independent units."""
+    names, group_of = groups.unique(return_inverse=True)
+    count, centred = len(names), credit - credit.mean(-1, keepdim=True)
+    residuals = credit.new_zeros(*credit.shape[:-1], count).index_add_(-1, group_of, centred)
+    return torch.linalg.vector_norm(residuals, dim=-1) * ((count / (count - 1)) ** 0.5 / len(groups))
 
 
 def _nearest(cloud: Tensor, groups: Tensor, count: int) -> Tensor:

@@ -15,6 +15,7 @@ from headscope.batches.sequences import MicroBatch
 from headscope.batches.types import BatchLike
 from headscope.core.arguments import whole_number
 from headscope.core.devices import cpu_by_default
+from headscope.core.estimates import standard_error
 from headscope.core.head_values import HeadValues, UnknownScore
 from headscope.core.layers import Layers, check_layers
 from headscope.core.progress import progress_bar
@@ -47,12 +48,15 @@ class Dispersion(Result):
         positions: The mean position of each point's queries, [points].
         counts: The number of queries that each point averages, [points].
         info: The model, settings and versions that produced the numbers.
+        stderr: The standard errors of `curves` over the sequences, by the same names. They are NaN at points that only
+            one sequence reaches, and the dict is empty if there was only one sequence.
     """
 
     curves: dict[str, Tensor]
     positions: Tensor
     counts: Tensor
     info: dict[str, Any]
+    stderr: dict[str, Tensor] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.curves:
@@ -96,22 +100,32 @@ class _Totals:
     exclude_first: bool
     sums: Tensor  # [measures, layers, heads, bins]
     measured: Tensor  # [layers, heads]
-    rows: Tensor = field(default_factory=lambda: torch.zeros(2, 0, dtype=torch.float64))  # counts, summed positions
+    # With n a sequence's queries in a bin, and s its sum there: the totals of n, its positions, n^2 and n > 0.
+    rows: Tensor = field(default_factory=lambda: torch.zeros(4, 0, dtype=torch.float64))
+    moments: Tensor | None = None  # the totals of s^2 and s n; one long sequence is spared their memory
+    sequences: int = 0
     causal: bool = False
 
     def _binned(self, values: Tensor) -> Tensor:
         values = F.pad(values.double(), (0, -values.shape[-1] % self.bin_size))
         return values.unflatten(-1, (-1, self.bin_size)).sum(-1)
 
-    def start(self, micro: MicroBatch) -> None:
+    def start(self, micro: MicroBatch) -> Tensor:
+        """Returns n, [sequences, bins]."""
+        self.sequences += len(micro.sequences)
+        if self.moments is None and self.sequences > 1:
+            self.moments = torch.stack([self.sums.square(), self.sums * self.rows[0]])
         positions = torch.arange(micro.real.shape[1])
-        counts = micro.attended.sum(0) * (positions >= self.exclude_first)
-        rows = self._binned(torch.stack([counts, counts * positions]))
+        counted = micro.attended & (positions >= self.exclude_first)
+        n = self._binned(counted)
+        rows = torch.stack([n, self._binned(counted * positions), n.square(), n.sign()]).sum(1)
         if (more := rows.shape[1] - self.rows.shape[1]) > 0:
             self.sums, self.rows = F.pad(self.sums, (0, more)), F.pad(self.rows, (0, more))
+            self.moments = None if self.moments is None else F.pad(self.moments, (0, more))
         self.rows[:, : rows.shape[1]] += rows
+        return n
 
-    def add(self, micro: MicroBatch, downloads: Downloads, layer: int, call: Call) -> None:
+    def add(self, micro: MicroBatch, n: Tensor, downloads: Downloads, layer: int, call: Call) -> None:
         real = to_device(micro.attended, call.device)
         options: dict[str, Any] = {"tokens": None, "targets": {}, "spans": {}, "exclude_first": self.exclude_first}
         # Only the caller's own targets and spans depend on `causal`.
@@ -120,12 +134,15 @@ class _Totals:
         values = torch.stack([entropy, largest, entropy.exp()]).where(plan.counts[0, :, None], 0)
         causal = call.causal
         causal = causal if isinstance(causal, Tensor) else torch.tensor(causal)
-        downloads.then(partial(self._add_sums, layer), values.sum(1), causal)
+        downloads.then(partial(self._add_sums, layer, n), values, causal)
 
-    def _add_sums(self, layer: int, sums: Tensor, causal: Tensor) -> None:
-        binned = self._binned(sums)
-        self.sums[:, layer, : binned.shape[1], : binned.shape[2]] += binned
-        self.measured[layer, : binned.shape[1]], self.causal = True, bool(causal)
+    def _add_sums(self, layer: int, n: Tensor, values: Tensor, causal: Tensor) -> None:
+        s = self._binned(values)  # [measures, sequences, heads, bins]
+        heads, bins = s.shape[2:]
+        self.sums[:, layer, :heads, :bins] += s.sum(1)
+        if self.moments is not None:
+            self.moments[:, :, layer, :heads, :bins] += torch.stack([s.square().sum(1), (s * n[:, None]).sum(1)])
+        self.measured[layer, :heads], self.causal = True, bool(causal)
 
 
 @cpu_by_default
@@ -180,15 +197,19 @@ def dispersion_curves(
     sequences = (s for part in parts for s in part.sequences)
     with progress_bar("measuring dispersion", "tokens", show=progress) as bar:
         for micro in runner.micro_batches(None, sequences):
-            totals.start(micro)
+            n = totals.start(micro)
             with Downloads() as downloads:
-                runner.run(micro.feed, (), partial(totals.add, micro, downloads), chosen, stop=True)
+                runner.run(micro.feed, (), partial(totals.add, micro, n, downloads), chosen, stop=True)
             bar.update(micro.tokens)
 
     filled = totals.rows[0] > 0
     if not filled.any():
         raise ValueError("with exclude_first no row is left, since each sequence has one token")
-    counts, positions = totals.rows[:, filled]
-    means = (totals.sums[..., filled] / counts).where(totals.measured[..., None], torch.nan).float()
+    counts, positions, *sizes = totals.rows[:, filled]
+    means, stderr = (totals.sums[..., filled] / counts).where(totals.measured[..., None], torch.nan), {}
+    if totals.moments is not None:
+        squares, products = totals.moments[..., filled]
+        stderr = dict(zip(MEASURES, standard_error(means, squares, products, counts, *sizes).float(), strict=True))
     info = provenance(runner) | {name: vars(totals)[name] for name in ("bin_size", "exclude_first", "causal")}
-    return Dispersion(dict(zip(MEASURES, means, strict=True)), (positions / counts).float(), counts.long(), info)
+    curves = dict(zip(MEASURES, means.float(), strict=True))
+    return Dispersion(curves, (positions / counts).float(), counts.long(), info, stderr)

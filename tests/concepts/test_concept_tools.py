@@ -107,6 +107,7 @@ def test_decodability_by_layer_and_task_vectors():
     found = headscope.layer_decodability(model, ids, labels, layers=[1, 2], neighbours=3)
     assert torch.equal(found.overall, expected.overall)
     assert torch.equal(found.per_label["b"], expected.per_label["b"])
+    assert torch.equal(found.stderr, expected.stderr)
     assert found.best_layer == 1 + expected.overall.argmax()
     assert found.to_frame().loc[2, "c"] == expected.per_label["c"][1]
     axes = found.plot(ax=Figure().subplots())

@@ -5,6 +5,8 @@ import torch
 from matplotlib.figure import Figure
 
 import headscope
+from headscope.batches.sequences import MicroBatch
+from headscope.engine.runner import Runner
 from tiny import HEADS, LAYERS, random_ids, tiny_model
 
 ROWS = [random_ids(length, seed=length).tolist() for length in (5, 13, 9)]
@@ -45,6 +47,24 @@ def test_bins_a_stream_chosen_layers_and_no_first_key():
     assert found["entropy"][2].isnan().all()
     assert found.counts.tolist() == [14, 9, 1]
     assert found.positions.tolist() == pytest.approx([40 / 14, 8, 12])
+
+
+@pytest.mark.parametrize("one_by_one", [False, True])
+def test_standard_errors_count_each_sequence_once_in_a_bin(monkeypatch, one_by_one):
+    model = tiny_model("llama")
+    if one_by_one:
+        monkeypatch.setattr(Runner, "micro_batches", lambda _, __, sequences: (MicroBatch([s]) for s in sequences))
+    found = headscope.dispersion_curves(model, ROWS, bin_size=6, exclude_first=True)
+    expected = []
+    for part in eager_curves(model, True)[2].double().split(6, 3):
+        sums, counts = part.nansum(3), part.isfinite().sum(3)
+        residuals = sums - counts * part.nanmean((2, 3))[..., None]
+        units = (counts > 0).sum(2).double()
+        error = (residuals.square().sum(2) * units / (units - 1)).sqrt() / counts.sum(2)
+        expected.append(error.where(units > 1, torch.nan).float())
+    torch.testing.assert_close(
+        found.stderr["effective_keys"], torch.stack(expected, 2), atol=1e-4, rtol=1e-4, equal_nan=True
+    )
 
 
 def test_uniform_attention_spreads_over_every_key_and_a_window_stops_it():
