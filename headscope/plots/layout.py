@@ -17,7 +17,7 @@ OTHER = len(PARTS)  # the kind of an edge into an MLP or the logits; the others 
 _STEPS = 3  # places for a node in each pitch
 _MOST_ORDERING = 300  # the strongest edges decide where the nodes go
 _MOST_ROUTED = 1000  # weaker edges go the direct way
-_STARTS, _SWEEPS = 3, 3
+_SWEEPS = 3
 _THROUGH, _SLOPE = 2.5, 0.3  # what these cost, beside a crossing with the strongest edge
 _BENDS = 0.7 * np.linspace(-1, 1, 29) * abs(np.linspace(-1, 1, 29)) ** 0.5  # of a control point, as shares of a length
 _CLEARANCE = 3
@@ -57,10 +57,10 @@ def in_rows(graph: Graph, writers: np.ndarray, readers: np.ndarray) -> Rows:
     return Rows([*names, "logits"], np.unique(level, return_inverse=True)[1], source, target, kind)
 
 
-def _barycentres(rows: Rows, weights: np.ndarray, seed: int) -> np.ndarray:
+def _barycentres(rows: Rows, weights: np.ndarray) -> np.ndarray:
     """[nodes] in (0, 1): each row spread evenly, in the order of the mean place of each node's neighbours."""
     ends, others = np.concatenate([rows.source, rows.target]), np.concatenate([rows.target, rows.source])
-    pull, x = np.tile(weights, 2), np.random.default_rng(seed).random(len(rows.names))
+    pull, x = np.tile(weights, 2), np.random.default_rng(0).random(len(rows.names))
     total = np.bincount(ends, pull, len(x)) + 1e-9
     for row in [*range(rows.count), *reversed(range(rows.count))]:
         members = rows.row == row
@@ -114,9 +114,7 @@ def place_nodes(rows: Rows, strength: np.ndarray, width: float) -> np.ndarray:
     weights, y = 0.08 + strength, rows.row.astype(np.float32)
     pairs, merged = np.unique(np.stack([rows.source, rows.target])[:, :_MOST_ORDERING], axis=1, return_inverse=True)
     summed = np.bincount(merged.ravel(), weights[:_MOST_ORDERING]).astype(np.float32)
-    starts = [(width * _barycentres(rows, weights, seed)).astype(np.float32) for seed in range(_STARTS)]
-    found = np.stack([_untangled(x, y, pairs, summed, width) for x in starts])
-    x = found[_clutter(found, y, pairs, summed, np.arange(len(y))).argmin()]
+    x = _untangled((width * _barycentres(rows, weights)).astype(np.float32), y, pairs, summed, width)
     stretch = np.clip((width - 1.6 * PITCH[0]) / max(np.ptp(x), 1), 1, 1.5)  # into any room that is left
     return width / 2 + stretch * (x - (x.min() + x.max()) / 2)
 
