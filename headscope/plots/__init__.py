@@ -3,9 +3,8 @@
 from headscope.core.labels import token_labels
 from headscope.plots.circuits import plot_circuit
 from headscope.plots.comparison import plot_comparison
-from headscope.plots.concepts import plot_decodability_effects, plot_layer_decodability
+from headscope.plots.concepts import plot_decodability, plot_decodability_effects, plot_layer_decodability
 from headscope.plots.curves import (
-    plot_decodability,
     plot_evaluation,
     plot_faithfulness,
     plot_faithfulness_curve,

@@ -8,11 +8,10 @@ from matplotlib.figure import Figure
 
 from headscope.plots.dispatch import figure_html, notebook_html, plot
 from headscope.plots.fitting import likely_size
-from headscope.plots.heads import plot_heads
+from headscope.plots.heads import NOTEBOOK_PANELS, measured_scores, plot_heads, score_to_draw
 from headscope.plots.style import DIVERGING, panel_grid, set_labels
 from headscope.scores.comparison import Comparison
 
-_NOTEBOOK_PANELS = 12
 _DOT = 0.35  # its diameter, as a share of a cell's shorter side
 _LARGEST_DOT = 5  # points
 
@@ -30,13 +29,11 @@ def plot_comparison(result: Comparison, name: str | None = None, *, fdr: float =
     Returns:
         The axes.
     """
-    measured = _measured(result)
-    name = name or ("induction" if "induction" in measured else next(iter(measured or result)))
-    if (difference := result[name]).isnan().all():
-        raise ValueError(f"there is no {name!r} to draw: {result.why_missing(name)}")
+    name = score_to_draw(result, name)
+    difference = result[name]
     heads = [] if result.q_values[name].isnan().all() else result.significant(name, fdr)
-    reach: Any = options.get("vmax", difference.nan_to_num().abs().max().item() or 1.0)
-    colours: dict[str, Any] = {"cmap": DIVERGING} | ({} if "norm" in options else {"vmin": -reach, "vmax": reach})
+    reach: Any = options.get("vmax") or difference.nan_to_num().abs().max().item() or 1.0
+    colours: dict[str, Any] = {"cmap": DIVERGING} if "norm" in options else {"vmin": -reach, "vmax": reach}
     chosen: dict[str, Any] = {"label": f"{name}, b - a", "title": result.info["model"], "mark": 0} | colours | options
     ax = plot_heads(difference, **chosen)
     if heads:
@@ -49,7 +46,7 @@ def plot_comparison(result: Comparison, name: str | None = None, *, fdr: float =
 
 @notebook_html.register(Comparison)
 def _all_maps(result: Comparison) -> str:
-    if not (names := _measured(result)[:_NOTEBOOK_PANELS]):
+    if not (names := measured_scores(result)[:NOTEBOOK_PANELS]):
         return figure_html(None, result)
     if len(names) == 1:
         return notebook_html.dispatch(object)(result)
@@ -57,7 +54,3 @@ def _all_maps(result: Comparison) -> str:
     for name, ax in zip(names, panel_grid(figure, len(names)), strict=True):
         plot_comparison(result, name, title=name, label="b - a", ax=ax)
     return figure_html(figure, result)
-
-
-def _measured(result: Comparison) -> list[str]:
-    return [name for name, values in result.items() if not values.isnan().all()]

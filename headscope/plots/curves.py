@@ -1,4 +1,4 @@
-"""Removal curves, faithfulness, evaluations and decodability."""
+"""Removal curves, faithfulness and evaluations."""
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -6,9 +6,8 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from headscope.ablation.effects import RemovalCurves
 from headscope.circuits.fractions import Faithfulness, FaithfulnessCurve
-from headscope.concepts.neighbours import Decodability
 from headscope.plots.bars import draw_bars, draw_errors
-from headscope.plots.dispatch import figure_html, notebook_html, plot
+from headscope.plots.dispatch import plot
 from headscope.plots.style import (
     COLOURS,
     GREY,
@@ -139,39 +138,3 @@ def plot_evaluation(result: Evaluation, *, title: str | None = None, ax: Axes | 
         ax.axvline(result.task.chance, color="black", linestyle=":", label="chance")
     ax.set_xlim(0, 1)
     return finish_chart(ax, f"mean of {len(result.task):,} examples", "", result.task.name if title is None else title)
-
-
-@notebook_html.register(Decodability)
-def _plot_if_possible(result: Decodability) -> str:
-    return figure_html(None, result) if result.overall.dim() > 1 else notebook_html.dispatch(object)(result)
-
-
-@plot.register(Decodability)
-def plot_decodability(result: Decodability, *, title: str = "", ax: Axes | None = None) -> Axes:
-    """Draws one curve over the layers for each label, or one bar for each if the states had no layer axis.
-
-    Args:
-        result: What `knn_decodability` returned.
-        title: The title. By default, there is none.
-        ax: The matplotlib axes to draw on. By default, a new pyplot figure is made.
-
-    Returns:
-        The axes.
-    """
-    if result.overall.dim() > 1:
-        raise ValueError(f"only one leading axis can be drawn, and these states had {list(result.overall.shape)}")
-    if not result.overall.dim():
-        shares = np.array([float(share) for share in (result.overall, *result.per_label.values())])
-        ax = draw_bars(ax, ["overall", *map(str, result.per_label)], shares, np.full(len(shares), np.nan))
-        ax.axvline(result.chance, color="black", linestyle=":", label="chance")
-        ax.set_xlim(0, 1)
-        return finish_chart(ax, "decodability", "label", title)
-    ax = axes_or_new(ax)
-    for index, (name, share) in enumerate(result.per_label.items()):
-        # The space keeps a name that starts with an underscore in the legend.
-        ax.plot(share.numpy(), linewidth=1.2, label=literal(f" {name}"), **line_style(index))
-    ax.plot(result.overall.numpy(), color="black", linewidth=2.2, marker="o", markersize=4, label=" overall")
-    ax.axhline(result.chance, color=GREY, linestyle=":", label=" chance")
-    ax.set_ylim(-0.03, 1.03)
-    whole_ticks(ax.xaxis)
-    return finish_chart(ax, "layer", "decodability", title)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
+import torch
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.ticker import LogFormatter
@@ -24,13 +25,15 @@ _AXIS_NAMES = {
 _BACKGROUND_POINTS = 400  # of each faint curve
 
 
-def _head_curves(ax: Axes, x: np.ndarray, curves: Tensor, named: list[Head]) -> None:
-    """Every head of curves [layers, heads, x] faintly, and the named ones in colour."""
+def _head_curves(ax: Axes, x: np.ndarray, curves: Tensor, named: list[Head], errors: Tensor | None) -> None:
+    """Every head of curves [layers, heads, x] faintly, and the named ones in colour, with bands of `errors`."""
     every = -(-len(x) // _BACKGROUND_POINTS)
     faint = [np.stack([x, y], 1)[::every] for y in curves.flatten(0, 1).numpy()]
     ax.add_collection(LineCollection(faint, colors=GREY, linewidths=0.5, alpha=min(3 / len(faint) ** 0.6, 0.4)))
     for index, head in enumerate(named):
         ax.plot(x, curves[head].numpy(), label=f"head {head}", marker="o" if len(x) == 1 else "", **line_style(index))
+        if errors is not None:
+            draw_band(ax, x, curves[head].numpy(), errors[head].numpy(), index)
     ax.autoscale_view()
 
 
@@ -44,6 +47,8 @@ def plot_dispersion(
     ax: Axes | None = None,
 ) -> Axes:
     """Draws one measure of dispersion against position, with a curve for every head.
+
+    A named head has a band of one standard error each way, over the sequences. A single sequence gives none.
 
     Args:
         result: What `dispersion_curves` returned.
@@ -64,7 +69,7 @@ def plot_dispersion(
     ax.set(xscale="log", yscale="log" if name == "effective_keys" else "linear")
     ax.xaxis.set_major_formatter("{x:,.0f}")
     ax.xaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
-    _head_curves(ax, tokens, curves, check_heads(heads, *curves.shape[:2]))
+    _head_curves(ax, tokens, curves, check_heads(heads, *curves.shape[:2]), result.stderr.get(name))
     ax.plot(tokens, curves.flatten(0, 1).nanmean(0).numpy(), color="black", linewidth=2, label="mean of all heads")
     if result.info["causal"]:
         keys = tokens - result.info["exclude_first"]
@@ -101,10 +106,8 @@ def plot_history(
     values = history[name]
     named = rank_heads(values[-1], heads) if isinstance(heads, int) else check_heads(heads, *values.shape[1:])
     ax = axes_or_new(ax)
-    _head_curves(ax, np.array(history.steps), values.permute(1, 2, 0), named)
-    errors = np.stack([history.at(step).stderr[name].numpy() for step in history.steps], -1)
-    for index, head in enumerate(named):
-        draw_band(ax, history.steps, values[:, head.layer, head.head].numpy(), errors[head], index)
+    errors = torch.stack([history.at(step).stderr[name] for step in history.steps], -1)
+    _head_curves(ax, np.array(history.steps), values.permute(1, 2, 0), named, errors)
     ax.update_datalim([(history.steps[0], 0)])  # from zero, or rounding noise would fill the chart
     ax.autoscale_view()
     whole_ticks(ax.xaxis)

@@ -16,11 +16,11 @@ from headscope.core.heads import Head, rank_heads
 from headscope.plots.bars import draw_bars, draw_errors
 from headscope.plots.dispatch import figure_html, notebook_html, plot
 from headscope.plots.heads import plot_head_values, plot_heads
+from headscope.plots.heat_map import heat_map
 from headscope.plots.style import (
     GREY,
     axes_or_new,
     finish_chart,
-    heat_map,
     line_style,
     panel_grid,
     set_labels,
@@ -163,7 +163,8 @@ def plot_site_effects(
 
     Args:
         result: The effects, as a sweep or an attribution with `site=` or `by=` returns them.
-        position: The name or number of one position to draw, as a curve over the layers or a layer-by-head map.
+        position: The name or number of one position to draw, as a curve over the layers or a layer-by-head map. A
+            negative number counts from the end.
         bars: How many of the largest effects to draw as bars with standard errors, instead of the curve or map. True
             draws 10.
         heads: How many heads get a row: those with the largest effects at any position, in the model's order.
@@ -177,7 +178,8 @@ def plot_site_effects(
     """
     label, title = _label(result.info) if label is None else label, _title(result.info, title)
     options: dict[str, Any] = style
-    if position is not None:
+    if position not in (None, "effect"):
+        position = _position_label(result, position)
         result, title = _at_position(result, position), f"{title}, at {position}" if title else ""
     if bars:
         places = result.largest(_bar_count(bars))
@@ -190,14 +192,20 @@ def plot_site_effects(
     return _layer_curve(axes_or_new(ax), result, label, title, **options)
 
 
-def _at_position(result: SiteEffects, position: int | str) -> SiteEffects:
+def _position_label(result: SiteEffects, position: Any) -> int | str:
+    """As in `result[position]`, a negative number counts from the end."""
     positions = result.axes.get("position", [])
-    if position == "effect":
-        return result
+    if type(position) is int and -len(positions) <= position < 0 and positions == list(range(len(positions))):
+        return positions[position]
     if position not in positions:
         known = f"choose from {', '.join(map(repr, positions)):.200}" if positions else "sweep with by='position'"
         raise ValueError(f"these effects have no position {position!r}; {known}")
-    at, axes = positions.index(position), {name: each for name, each in result.axes.items() if name != "position"}
+    return position
+
+
+def _at_position(result: SiteEffects, position: int | str) -> SiteEffects:
+    axes = dict(result.axes)
+    at = axes.pop("position").index(position)
     stderr = {"effect": result.stderr["effect"][..., at]}
     return SiteEffects(axes, result.effect[..., at], stderr, {}, result.clean, result.info)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
@@ -15,12 +16,13 @@ from headscope.core.heads import Head, HeadLike, check_heads, rank_heads
 from headscope.core.types import Numbers
 from headscope.plots.dispatch import figure_html, notebook_html, plot
 from headscope.plots.fitting import SMALLEST_FONT, is_small, likely_size, tick_size
-from headscope.plots.style import COLOURS, as_array, axes_or_new, heat_map, panel_grid, set_labels
+from headscope.plots.heat_map import heat_map
+from headscope.plots.style import COLOURS, as_array, axes_or_new, panel_grid, set_labels
 from headscope.plots.text import keep_in_cells, number_format, size_in_cell, text_width
 from headscope.plots.ticks import named_ticks
 
 _UNITS = {"entropy": "nats", "distance": "tokens", "attribution": "logits"}
-_NOTEBOOK_PANELS = 12
+NOTEBOOK_PANELS = 12
 _SMALLEST_FRAME = 5  # points
 
 
@@ -54,8 +56,8 @@ def plot_heads(
     grid = as_array("values", values)
     if grid.ndim != 2:
         raise ValueError(f"values must be [layers, heads], not {list(grid.shape)}")
-    if isinstance(mark, int):
-        marked = [head for head in rank_heads(torch.from_numpy(abs(grid)), mark) if grid[head]]
+    if isinstance(mark, int | np.integer):
+        marked = [head for head in rank_heads(torch.from_numpy(abs(grid)), int(mark)) if grid[head]]
     else:
         marked = check_heads(mark, *grid.shape)
     ax = axes_or_new(ax)
@@ -63,14 +65,21 @@ def plot_heads(
     for axis, count in zip((ax.yaxis, ax.xaxis), grid.shape, strict=True):
         if count <= (6 if is_small(ax) else 16):
             named_ticks(axis, list(map(str, range(count))))
-        if max(grid.shape) <= 48:
-            axis.set_ticks(np.arange(count - 1) + 0.5, minor=True)
-    ax.grid(False)
-    ax.grid(which="minor", color="white", linewidth=min(0.04 * size_in_cell(likely_size(ax), grid.shape, 1), 0.8))
+    if max(grid.shape) <= 48:
+        _separate_cells(ax, *grid.shape)
+    ax.grid(False, which="both")
     ax.tick_params(which="both", length=0)
     note = _mark_cells(ax, image, grid, marked) if marked else ""
     set_labels(ax, f"head{note}", "layer", title)
     return ax
+
+
+def _separate_cells(ax: Axes, rows: int, columns: int) -> None:
+    """With white lines. A grid on minor ticks would look the same, but each tick is slow to make and to lay out."""
+    lines = [[(-0.5, y), (columns - 0.5, y)] for y in np.arange(rows - 1) + 0.5]
+    lines += [[(x, -0.5), (x, rows - 0.5)] for x in np.arange(columns - 1) + 0.5]
+    width = min(0.04 * size_in_cell(likely_size(ax), (rows, columns), 1), 0.8)
+    ax.add_collection(LineCollection(lines, colors="white", linewidths=width, zorder=0.5), autolim=False)
 
 
 def _mark_cells(ax: Axes, image: AxesImage, grid: np.ndarray, heads: list[Head]) -> str:
@@ -88,7 +97,7 @@ def _mark_cells(ax: Axes, image: AxesImage, grid: np.ndarray, heads: list[Head])
         return f"\nframed: {', '.join(names)}"
     labels = []
     for head in heads:
-        lightness = np.dot(image.cmap(image.norm(grid[head]))[:3], (0.3, 0.59, 0.11))
+        lightness = np.dot(image.cmap(image.norm(np.clip(grid[head], *image.get_clim())))[:3], (0.3, 0.59, 0.11))
         colour = "white" if lightness < 0.5 else "black"
         labels.append(ax.text(*head[::-1], text(grid[head]), ha="center", va="center_baseline", color=colour))
     keep_in_cells(ax, labels, grid.shape, width, tick_size(ax))
@@ -107,10 +116,7 @@ def plot_head_values(result: HeadValues, name: str | None = None, **options: obj
     Returns:
         The axes.
     """
-    measured = _measured(result)
-    name = name or ("induction" if "induction" in measured else next(iter(measured or result), ""))
-    if result[name].isnan().all():
-        raise ValueError(f"there is no {name!r} to draw: {result.why_missing(name)}")
+    name = score_to_draw(result, name)
     label = f"{name} ({_UNITS[name]})" if name in _UNITS else name
     stack = result.info.get("stack")
     title = str(result.info.get("model", "")) + (f" ({stack})" if stack else "")
@@ -120,7 +126,7 @@ def plot_head_values(result: HeadValues, name: str | None = None, **options: obj
 
 @notebook_html.register(HeadValues)
 def _all_maps(result: HeadValues) -> str:
-    names = _measured(result)[:_NOTEBOOK_PANELS]
+    names = measured_scores(result)[:NOTEBOOK_PANELS]
     if len(names) == 1:
         return notebook_html.dispatch(object)(result)
     if not names:
@@ -131,5 +137,14 @@ def _all_maps(result: HeadValues) -> str:
     return figure_html(figure, result)
 
 
-def _measured(result: HeadValues) -> list[str]:
+def score_to_draw(result: HeadValues, name: str | None) -> str:
+    """By default "induction", or else the first that has values."""
+    measured = measured_scores(result)
+    name = name or ("induction" if "induction" in measured else next(iter(measured or result), ""))
+    if result[name].isnan().all():
+        raise ValueError(f"there is no {name!r} to draw: {result.why_missing(name)}")
+    return name
+
+
+def measured_scores(result: HeadValues) -> list[str]:
     return [name for name, values in result.items() if not values.isnan().all()]

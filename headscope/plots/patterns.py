@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
@@ -18,6 +17,7 @@ from headscope.core.labels import token_labels
 from headscope.core.types import TokenizerLike
 from headscope.models.loading import load_tokenizer
 from headscope.plots.dispatch import figure_html, notebook_html, plot
+from headscope.plots.heat_map import MAX_CELLS, block_note, largest_in_blocks, lines_per_cell
 from headscope.plots.pictures import pattern_on_picture, rollout_on_picture, wants_picture
 from headscope.plots.root_scale import ROOT_SCALE, root_heat_map, set_root_ticks, weight_name
 from headscope.plots.segments import plot_segments
@@ -34,7 +34,6 @@ from headscope.scores.rollout import Rollout
 
 _MOST_PLAIN = 64  # tokens along one axis; in a longer one, each label gives its position too
 _LONGEST_LABEL = 16
-_MAX_CELLS = 256  # along one axis; past that a cell shows the largest weight of several
 _NOTEBOOK_PANELS = 4
 _BY_KEY_SIZE = (6.4, 3.2)  # inches
 
@@ -48,10 +47,11 @@ class _Side:
     places: Tensor  # the column of the batch at which each begins
     pool: int
     labels: list[str]  # for each line, or none
+    lead: int = 0  # the padding in the first line, before its place
 
     @property
     def step(self) -> int:
-        return -(-len(self.lines) // _MAX_CELLS)
+        return lines_per_cell(len(self.lines))
 
     @property
     def cells(self) -> int:
@@ -60,10 +60,11 @@ class _Side:
     @property
     def counts_positions(self) -> bool:
         """Whether the axis can count columns of the batch. If not, it counts the lines that are drawn."""
-        return not self.labels and bool(((self.places // self.pool).diff() == 1).all())
+        later = self.places[0] - self.lead + self.pool * torch.arange(1, len(self.lines))
+        return not self.labels and torch.equal(self.places[1:].long(), later)
 
     def limits(self) -> tuple[float, float]:
-        start, unit = (int(self.places[0]) // self.pool * self.pool, self.pool) if self.counts_positions else (0, 1)
+        start, unit = (int(self.places[0]) - self.lead, self.pool) if self.counts_positions else (0, 1)
         return start - 0.5, start + self.cells * self.step * unit - 0.5
 
     def tick(self, axis: Any, importance: Tensor) -> str:
@@ -141,8 +142,7 @@ def plot_pattern(
     label = noun if patterns.pool == 1 else f"{noun} on a block of {patterns.pool} keys"
     if isinstance(values, TopKeys):
         label = f"top {values.keys.shape[2]} " + (f"by {noun}" if patterns.weighting else "weights")
-    if max(queries.step, keys.step) > 1:
-        label += f" (largest in {queries.step} x {keys.step})"
+    label += block_note(queries.step, keys.step)
     style.setdefault("extent", (*keys.limits(), *reversed(queries.limits())))
     cells = _cells(values, row, queries, keys)
     root_heat_map(ax, cells.numpy(), label, unit, colorbar, style)
@@ -260,7 +260,7 @@ def _sides(patterns: PatternMaps, row: int, tokenizer: Any) -> tuple[_Side, _Sid
     key_labels, query_labels = _labels(patterns, row, tokenizer) if pool == 1 else ([], [])
     return (
         _Side("key", keys, keys * pool, pool, key_labels[first : last + 1]),
-        _Side("query", lines, columns[real[sizes.cumsum(0) - sizes]], pool, query_labels),
+        _Side("query", lines, columns[real[sizes.cumsum(0) - sizes]], pool, query_labels, int(real[0]) % pool),
     )
 
 
@@ -276,24 +276,23 @@ def _labels(patterns: PatternMaps, row: int, tokenizer: Any) -> tuple[list[str],
 
 def _shown(ids: Tensor, tokenizer: Any) -> list[str]:
     """Their labels, or none if they are too many for a cell each. Positions say more than a long row of bare ids."""
-    if (ids >= 0).sum() > (_MOST_PLAIN if tokenizer is None else _MAX_CELLS):
+    if (ids >= 0).sum() > (_MOST_PLAIN if tokenizer is None else MAX_CELLS):
         return []
     labels = token_labels(ids, tokenizer)
     return [label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…" for label in labels]
 
 
 def _cells(values: Tensor | TopKeys, row: int, queries: _Side, keys: _Side) -> Tensor:
-    """The weight of largest magnitude in each cell. A mean would hide the thin lines that matter most."""
+    """The weight of largest magnitude in each cell."""
     first = int(keys.lines[0])
     if not isinstance(values, TopKeys):
         weights = values[row, queries.lines, first : first + len(keys.lines)]
-        high, low = (F.max_pool2d(x[None], (queries.step, keys.step), ceil_mode=True)[0] for x in (weights, -weights))
-    else:
-        down = torch.arange(len(queries.lines))[:, None] // queries.step
-        across = (values.keys[row, queries.lines] - first).clamp(min=0) // keys.step
-        places, weights = (down * keys.cells + across).flatten(), values.weights[row, queries.lines].flatten()
-        empty = torch.zeros(queries.cells * keys.cells)
-        high, low = (empty.scatter_reduce(0, places, x, "amax").view(-1, keys.cells) for x in (weights, -weights))
+        return torch.from_numpy(largest_in_blocks(weights.numpy(), queries.step, keys.step))
+    down = torch.arange(len(queries.lines))[:, None] // queries.step
+    across = (values.keys[row, queries.lines] - first).clamp(min=0) // keys.step
+    places, weights = (down * keys.cells + across).flatten(), values.weights[row, queries.lines].flatten()
+    empty = torch.zeros(queries.cells * keys.cells)
+    high, low = (empty.scatter_reduce(0, places, x, "amax").view(-1, keys.cells) for x in (weights, -weights))
     return high.where(high >= low, -low)
 
 
@@ -307,7 +306,7 @@ def _plot_by_key(
         ax.set_xlim(-0.6, len(weights) - 0.4)
     else:
         style.setdefault("linewidth", 0.8)
-        ax.plot(keys.places.numpy(), weights.numpy(), **style)
+        ax.plot(keys.places.numpy() if keys.counts_positions else range(len(weights)), weights.numpy(), **style)
     ax.set_yscale("function", functions=ROOT_SCALE)
     low, high = weights.nan_to_num().aminmax()
     limits = 1.1 * min(float(low), 0), top or 1.1 * max(float(high), 0) or float(low == 0)

@@ -148,7 +148,8 @@ def _draw(
         ax, (_SIDE * max(min(width / height, 1.6), 0.5) + 1.2, _SIDE * max(min(height / width, 1), 0.6) + 0.5)
     )
     look: dict[str, Any] = {"extent": (0, width, height, 0), "aspect": "equal"}
-    ax.imshow(picture.pixels.numpy(), cmap="gray", vmin=-20, vmax=300, **look)  # dimmed, so that colour stands out
+    # Dimmed, so that colour stands out.
+    ax.imshow(picture.pixels.numpy(), cmap="gray", vmin=-20, vmax=300, origin="upper", **look)
     look["cmap"] = _SIGNED_HEAT if cells.min() < 0 else _HEAT
     if 0 < cells.max() / 20 < cells.min() and not style.keys() & {"vmin", "vmax"}:
         look["norm"] = Normalize()  # on a square-root scale from 0, an even map would hide the picture

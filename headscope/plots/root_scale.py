@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import FuncNorm, PowerNorm
 
-from headscope.plots.style import DIVERGING, heat_map
+from headscope.plots.heat_map import colour_limits, colours_between, heat_map
 from headscope.plots.ticks import chosen_ticks
 
 ROOT_SCALE = (lambda x: np.sign(x) * np.abs(x) ** 0.5, lambda x: x * np.abs(x))
@@ -39,11 +39,9 @@ def root_heat_map(
     if "norm" in style:
         heat_map(ax, values, label, colorbar, **style)
         return
-    high = style.pop("vmax", top or float(np.nanmax(np.abs(values))) or 1)
-    low = style.pop("vmin", -high if np.nanmin(values) < 0 else 0)
-    look = (
-        {"norm": FuncNorm(ROOT_SCALE, low, high), "cmap": DIVERGING} if low < 0 else {"norm": PowerNorm(0.5, low, high)}
-    )
+    low, high = colour_limits(values, style, top)
+    norm = FuncNorm(ROOT_SCALE, low, high) if low < 0 else PowerNorm(0.5, low, high)
+    look = {"norm": norm, "cmap": colours_between(*ROOT_SCALE[0](np.array([low, high])))}
     image = heat_map(ax, values, label, colorbar, **look | style)
     if image.colorbar and low <= 0 < high:
         set_root_ticks(image.colorbar.ax.yaxis, low, high)

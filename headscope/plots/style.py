@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap, Normalize
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
-from matplotlib.image import AxesImage
 from matplotlib.legend import Legend
 from matplotlib.ticker import AutoLocator
 from matplotlib.transforms import offset_copy
@@ -16,7 +15,7 @@ from headscope.core.arguments import as_tensor
 from headscope.core.colours import DIVERGING_STOPS, SEQUENTIAL_STOPS
 from headscope.plots.fitting import font_size, is_small, keep_fitted, likely_size, make_room, tick_size
 from headscope.plots.text import keep_wrapped, text_width, wrapped
-from headscope.plots.ticks import has_names, round_ticks, whole_ticks
+from headscope.plots.ticks import has_names, round_ticks
 
 # Okabe and Ito's palette, without its yellow. Lines differ in dashes too, so that colour is never the only cue.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -31,6 +30,7 @@ DIVERGING = LinearSegmentedColormap.from_list("headscope_signed", DIVERGING_STOP
 SIZE = (5.6, 4.2)  # inches
 _PANEL_SIZE = (3.7, 3.1)
 _HANDLE = 2.2  # the length of a line in a legend, in font sizes
+_LEGEND_ROW = 1.5  # its height, in font sizes
 
 
 def axes_or_new(ax: Axes | None, size: tuple[float, float] = SIZE) -> Axes:
@@ -60,18 +60,18 @@ def as_array(name: str, values: Any) -> np.ndarray:
     return tensor.detach().cpu().float().numpy()
 
 
-def set_labels(ax: Axes, x: str, y: str, title: str = "") -> None:
+def set_labels(ax: Axes, x: str, y: str, title: str | None = "") -> None:
     """Names the axes, in the panel's font."""
     size = font_size(ax)
     heading = ax.set_title("", fontsize=size, pad=0.6 * size)
     # Text is centred on the axes, so it can reach into the margins only where there is one at both of its ends.
     across, up = (3 if ax.child_axes or ax.texts else 0.3) * size, (1.5 if title else 0.3) * size
-    keep_wrapped(ax, heading, title, across)
-    _label_axis(ax, ax.xaxis, x, across)
-    _label_axis(ax, ax.yaxis, y, up)
+    keep_wrapped(ax, heading, title or "", across)
+    label_axis(ax, ax.xaxis, x, across)
+    label_axis(ax, ax.yaxis, y, up)
 
 
-def _label_axis(ax: Axes, axis: Any, text: str, overhang: float) -> None:
+def label_axis(ax: Axes, axis: Any, text: str, overhang: float) -> None:
     """The axis belongs to `ax`, or to its colour bar."""
     size = font_size(ax)
     axis.label.set_fontsize(size)
@@ -101,14 +101,16 @@ def finish_chart(ax: Axes, x: str, y: str, title: str = "") -> Axes:
 
 
 def _add_legend(ax: Axes) -> None:
-    """In a small panel it would hide the curves, so it goes under them."""
+    """A long one, or any in a small panel, would hide the curves, so it goes under them."""
     handles, names = ax.get_legend_handles_labels()
     size = tick_size(ax)
-    if not is_small(ax):
-        ax.legend(framealpha=0.8, edgecolor="none", handlelength=_HANDLE + 0.4, fontsize=size)
+    width, height = likely_size(ax) / size
+    if not is_small(ax) and _LEGEND_ROW * len(names) < 0.7 * height:
+        names = [_legend_entry(name, 0.8 * width - _HANDLE) for name in names]
+        ax.legend(handles, names, framealpha=0.8, edgecolor="none", handlelength=_HANDLE + 0.4, fontsize=size)
         return
-    room = likely_size(ax)[0] / size + 5
-    names = [wrapped(name.replace(r"\$", "$"), room - _HANDLE - 1, 2) for name in names]
+    room = width + 5
+    names = [_legend_entry(name, room - _HANDLE - 1) for name in names]
     widths = np.array([max(map(text_width, name.split("\n"))) + _HANDLE + 0.6 for name in names])
     fitting = (n for n in range(len(names), 1, -1) if sum(map(max, np.array_split(widths, n))) <= room)
     columns = next(fitting, 1)
@@ -119,33 +121,11 @@ def _add_legend(ax: Axes) -> None:
     keep_fitted(ax, partial(_under_the_label, ax, legend))
 
 
+def _legend_entry(name: str, room: float) -> str:
+    """One that fits is left alone, since it may be the caller's own, with mathtext."""
+    return name if text_width(name) <= room else wrapped(name.replace(r"\$", "$"), room, 2)
+
+
 def _under_the_label(ax: Axes, legend: Legend, _: np.ndarray) -> None:
     drop = font_size(ax) * (2.5 + 1.2 * len(ax.get_xlabel().splitlines()))
     legend.set_bbox_to_anchor((0.5, 0), offset_copy(ax.transAxes, ax.figure.figure, y=-drop, units="points"))
-
-
-def heat_map(ax: Axes, values: np.ndarray, label: str, colorbar: bool, **style: Any) -> AxesImage:
-    """Colours run from 0, in two hues if some values are negative. `style` goes to `imshow`."""
-    finite = values[np.isfinite(values)]
-    reach = float(np.abs(finite).max(initial=0)) or 1.0
-    signed = finite.min(initial=0) < 0
-    if "norm" not in style:
-        style["norm"] = Normalize(style.pop("vmin", -reach if signed else 0), style.pop("vmax", reach))
-    # Where cells outnumber pixels, "nearest" would drop some of them.
-    smoothing = "nearest" if max(values.shape) <= 256 else "antialiased"
-    look: dict[str, Any] = {"cmap": DIVERGING if signed else SEQUENTIAL, "aspect": "auto", "interpolation": smoothing}
-    try:
-        image = ax.imshow(values, **look | style)
-    except AttributeError as error:
-        raise TypeError(
-            f"neither this plot nor imshow takes that option ({error}); to set the figure's size, pass your own ax="
-        ) from None
-    ax.spines[:].set_visible(False)  # a frame would cover a thin first column, which is the sink
-    ax.tick_params(length=0)
-    whole_ticks(ax.xaxis, ax.yaxis)
-    if colorbar:
-        bar = ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.04, 1)))
-        _label_axis(ax, bar.ax.yaxis, label, font_size(ax))
-        bar.ax.spines[:].set_visible(False)
-        bar.ax.tick_params(which="both", length=0)
-    return image

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from headscope.plots.fitting import SMALLEST_FONT, keep_fitted
 LINE = 1.1  # the least distance between two labels' baselines, in font sizes
 _HINTING = 1.06  # how much wider than its outlines small text can be in pixels
 _MOST_LINES = 4
+_REMEMBERED = 1024  # texts; a layout measures each label many times
 
 
 @cache
@@ -36,38 +37,56 @@ def _font_paths(families: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
     return tuple(font_manager.findfont(font_manager.FontProperties(family=list(names))) for names in families)
 
 
-def _glyphs(text: object) -> list[tuple[str, float]]:
+def _fonts() -> tuple[str, ...]:
     settings: Any = rcParams
     families = (settings.get(f"font.{name}", [name]) for name in settings["font.family"])  # "serif" stands for a list
-    paths = _font_paths(tuple(map(tuple, families)))
-    return [_glyph(character, paths) for character in str(text)]
+    return _font_paths(tuple(map(tuple, families)))
+
+
+def _literal(text: str, fonts: tuple[str, ...]) -> str:
+    return "".join([_glyph(character, fonts)[0] for character in text])
+
+
+@lru_cache(_REMEMBERED)
+def _width(text: str, fonts: tuple[str, ...]) -> float:
+    return sum([_glyph(character, fonts)[1] for character in text])
 
 
 def literal(text: object) -> str:
     """Text that matplotlib draws as it stands: no mathtext, and code points for what its fonts lack."""
-    return "".join(drawn for drawn, _ in _glyphs(text))
+    return _literal(str(text), _fonts())
 
 
 def text_width(text: str) -> float:
     """The width of `literal(text)`, in font sizes."""
-    return sum(width for _, width in _glyphs(text))
+    return _width(text, _fonts())
 
 
 def wrapped(text: str, room: float, most_lines: int = _MOST_LINES) -> str:
     """`literal` text, in even lines that are at most `room` font sizes wide. What does not fit is cut, with "…"."""
-    if (width := text_width(text)) <= room:
-        return literal(text)
+    fonts = _fonts()
+    if (width := _width(text, fonts)) <= room:
+        return _literal(text, fonts)
+
+    def fits(lines: list[str]) -> bool:
+        return all(_width(line, fonts) <= room for line in lines)
+
     lines = [text]
     for length in range(min(int(1.3 * len(text) * room / width), len(text)) + 2, 1, -1):
-        shorter = textwrap.wrap(text, length) or [""]
-        if max(map(text_width, lines)) <= room and (len(shorter) > len(lines) or _splits_a_word(text, length)):
+        shorter = list(_lines_of(text, length))
+        if fits(lines) and (len(shorter) > len(lines) or _splits_a_word(text, length)):
             break
         lines = shorter
         if len(lines) > most_lines or most_lines == 1:
             lines[most_lines - 1 :] = [" ".join(lines[most_lines - 1 :])[: length - 1] + "…"]
-            if max(map(text_width, lines)) <= room:
+            if fits(lines):
                 break
-    return "\n".join(map(literal, lines))
+    return "\n".join(_literal(line, fonts) for line in lines)
+
+
+@lru_cache(_REMEMBERED)
+def _lines_of(text: str, length: int) -> tuple[str, ...]:
+    return tuple(textwrap.wrap(text, length) or [""])
 
 
 def _splits_a_word(text: str, length: int) -> bool:

@@ -10,13 +10,13 @@ from headscope.core.heads import Head, as_head, check_heads
 from headscope.core.types import Heads, Numbers
 from headscope.plots.dispatch import figure_html, notebook_html, plot
 from headscope.plots.heads import plot_heads
+from headscope.plots.heat_map import heat_map
 from headscope.plots.style import (
     COLOURS,
     GREY,
     as_array,
     axes_or_new,
     finish_chart,
-    heat_map,
     line_style,
     set_labels,
 )

@@ -7,7 +7,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from headscope.plots.style import COLOURS, DASHES, GREY, MARKERS, finish_chart, whole_ticks
+from headscope.plots.style import COLOURS, DASHES, GREY, MARKERS, finish_chart
+from headscope.plots.text import literal
+from headscope.plots.ticks import whole_ticks
 
 __all__ = ["COLOURS", "DASHES", "GREY", "MARKERS", "label", "mark_limit", "panels", "plot_band", "whole_ticks"]
 
@@ -15,7 +17,7 @@ __all__ = ["COLOURS", "DASHES", "GREY", "MARKERS", "label", "mark_limit", "panel
 def panels(title: str, columns: int = 1, rows: int = 1, **shared: Any) -> tuple[Figure, list[Axes]]:
     """A titled figure and its axes, row by row. Keywords such as `sharey=True` go to `Figure.subplots`."""
     figure = Figure(figsize=(max(4.2 * columns, 6.4), 3.3 * rows + 0.5), layout="constrained")
-    figure.suptitle(title)
+    figure.suptitle(literal(title))
     grid = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
     for axes in grid:
         axes.set_prop_cycle(color=COLOURS, linestyle=DASHES)

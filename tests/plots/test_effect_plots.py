@@ -60,7 +60,7 @@ def bars(ax):
 def error_bars(ax):
     return [
         segment.tolist()
-        for lines in ax.collections
+        for lines in ([] if ax.images else ax.collections)  # a map's lines part its cells
         if hasattr(lines, "get_segments")
         for segment in lines.get_segments()
     ]
@@ -178,3 +178,8 @@ def test_a_plot_from_one_prompt_has_no_error_bars(name):
 def test_a_notebook_shows_the_map_beside_the_bars():
     for name in ("heads", "heads at positions"):
         assert 'width="832"' in RESULTS[name]._repr_html_()
+
+
+def test_a_negative_position_counts_from_the_end():
+    ax = drawn(sites(layer=LAYERS, position=[0, 1]), -1, title="t")
+    assert (ax.lines[0].get_ydata().tolist(), ax.get_title()) == ([-1, -3, -5], "t, at 1")
