@@ -92,9 +92,9 @@ def ranked(scores: headscope.HeadValues, kind: str) -> list[headscope.Head]:
 
 def find_circuit(run: Run, settings: CircuitSettings) -> Circuit:
     weights = headscope.head_weights(run.model, rope_distance=settings.rope_distance, device=run.device)
-    if (total := weights.layers * weights.heads) < 4:
-        raise ValueError(f"the model has {total} heads, and this study needs at least 4")
     scores = head_scores(run, settings)
+    if (total := len(ranked(scores, "induction"))) < 4:  # some layers may have no attention
+        raise ValueError(f"the model has {total} heads, and this study needs at least 4")
     count = min(settings.heads, total // 2)  # as many again must be left outside
     writers, readers = (scores.top(kind, max(settings.candidates, count)) for kind in ("previous_token", "induction"))
     selected = headscope.select_heads(weights, writers, readers, count, threshold=settings.threshold)

@@ -148,7 +148,10 @@ def _difference(earlier: dict[str, Any], record: dict[str, Any]) -> str | None:
     """What tells the two runs apart, or None if they are the same run."""
     if isinstance(settings := earlier["settings"], dict):
         earlier = {**earlier, "settings": {**STUDIES[record["study"]].added_settings, **settings}}
-    return _first_difference(earlier, record)
+    sums = earlier.get("checksums")
+    # A checksum that only the earlier run has, such as that of an ablation in force, is a difference too.
+    absent = dict.fromkeys(sums) if isinstance(sums, dict) else {}
+    return _first_difference(earlier, record | {"checksums": absent | record["checksums"]})
 
 
 def _first_difference(earlier: dict[str, Any], record: dict[str, Any]) -> str | None:

@@ -78,8 +78,9 @@ def measure(settings: Settings, run: Run) -> dict[str, Any]:
     chosen = make_tasks(settings, run)
     top = ranked(head_scores(run, settings), "induction")
     counts = sorted({min(count, len(top)) for count in settings.counts})
+    in_order = sorted(top)
     with run.seeded("orders"):
-        orders = [[sorted(top)[index] for index in torch.randperm(len(top))] for _ in range(settings.seeds)]
+        orders = [[in_order[index] for index in torch.randperm(len(top))] for _ in range(settings.seeds)]
 
     def without(heads: list[headscope.Head], task: tasks.Task) -> dict[str, float]:
         with headscope.ablate(run.model, heads):

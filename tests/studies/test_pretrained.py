@@ -10,7 +10,7 @@ from headscope import tasks
 from headscope.cli import main
 from headscope.studies import run_bridge, run_removal, run_shuffle
 from letters import letter_tokenizer
-from tiny import HEADS, LAYERS, VOCAB, tiny_model
+from tiny import HEADS, LAYERS, VOCAB, build, tiny_model
 
 
 def test_copying_needs_the_top_induction_heads_and_not_random_ones(gpt2, tmp_path):
@@ -83,3 +83,9 @@ def test_the_command_on_a_small_model_with_rope_and_no_circuit(tmp_path):
     clean = tasks.evaluate(model, tasks.copying(VOCAB, 2, length=12)).probability
     assert results["curves"]["projections"]["key"]["keep"]["probability"][-1] == pytest.approx(clean, rel=1e-3)
     assert torch.tensor(results["curves"]["diagonal"]).shape == (9, 9)
+
+
+def test_half_of_the_heads_that_exist_stay_outside_the_circuit(tmp_path):
+    model = build("lfm2", {"intermediate_size": 32, "num_key_value_heads": 2, "full_attn_idxs": [1]})
+    heads = run_shuffle(tmp_path, model=model, preset="tiny", threshold=100)["curves"]["heads"]
+    assert list(map(len, heads.values())) == [HEADS // 2] * 2

@@ -15,12 +15,14 @@ import pytest
 import torch
 from filelock import FileLock
 
+import headscope
 from headscope.cli import main
 from headscope.studies import catalog, run_study
 from headscope.studies.figures import label, panels
 from headscope.studies.intervals import mean_and_margin
 from headscope.studies.settings import choose_settings, describe_settings, setting
 from letters import letter_tokenizer
+from tiny import tiny_model
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,20 @@ def test_changed_weights_or_input_files_make_another_run(study, tmp_path):
     data.write_text("two")
     with pytest.raises(ValueError, match="checksums: data"):
         run_study("toy-model", tmp_path / "out", model=model, data=data)
+
+
+def test_a_run_under_an_ablation_is_not_taken_for_the_unedited_one(study, tmp_path):
+    model = tiny_model("gpt2")
+    with headscope.ablate(model, ["1.2"]):
+        run_study("toy-model", tmp_path, model=model)
+    with pytest.raises(ValueError, match="checksums: edits"):
+        run_study("toy-model", tmp_path, model=model)
+
+
+def test_a_models_name_stays_text_in_a_figures_title():
+    figure, _ = panels("a$_$ 日")
+    figure.draw_without_rendering()
+    assert figure.get_suptitle() == r"a\$_\$ \u65e5"
 
 
 @pytest.mark.parametrize(
