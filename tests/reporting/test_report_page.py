@@ -9,7 +9,7 @@ from byte_model import byte_tokenizer
 from headscope.reporting import report
 from own_model import OwnModel
 from report_pages import NAME, QUICK, TEXT, channels, expect_head, number, table_heads
-from tiny import HEADS, LAYERS, random_ids, tiny_model
+from tiny import HEADS, LAYERS, build, random_ids, tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -225,3 +225,9 @@ def test_a_line_runs_as_most_of_its_letters_do_and_the_query_hides_no_neighbour(
     [(outline, shadow)] = page.each("#text .query", "['outlineStyle', 'boxShadow'].map((x) => getComputedStyle(e)[x])")
     sideways = [channels(each)[3:4] + channels(each)[5:] for each in shadow.split("px, ")]  # offset, blur and spread
     assert (outline, sideways) == ("none", [[0, 0, 0]] * 2)
+
+
+def test_a_head_that_the_model_lacks_has_no_circuit(show):
+    model = build("lfm2", {"intermediate_size": 32, "num_key_value_heads": 2, "full_attn_idxs": [1]})
+    page = show(report(model, random_ids(9), ablation="none"), "0.5")
+    assert page.text("#partners") == page.text("#lesson") == "This layer has no such attention head."

@@ -38,7 +38,7 @@ function buildAttention() {
 async function showAttention(view = looking.view) {
   const head = state.head;
   const request = (looking.latest = {});
-  const weights = (data.image ?? data.attention).maps[head] && await view.load(head);
+  const weights = isAbsent(head) ? null : await view.load(head);
   if (request !== looking.latest) return;
   Object.assign(looking, { view, weights });
   views.forEach((each, index) => {
@@ -127,7 +127,7 @@ function describeHolding() {
 
 function listKeys(keys) {
   const { view, weights, query } = looking;
-  const verdict = !weights ? "has no attention in this layer." : keys.length ? "looks at:"
+  const verdict = !weights ? "has no weights, since this layer has no such head." : keys.length ? "looks at:"
     : `gives no key ${view.floor ?? 1}% of its weight.`;
   byId("query").replaceChildren(...view.label(query), ` ${verdict}`);
   byId("key-list").replaceChildren(...keys.map(([key, weight]) => button(

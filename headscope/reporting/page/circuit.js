@@ -11,7 +11,8 @@ function followCircuit(head) {
 }
 
 function showCircuit() {
-  const { baseline, note: reason } = data.partners;
+  const { baseline } = data.partners;
+  const reason = isAbsent(state.head) ? NO_SUCH_HEAD : data.partners.note;
   const [head, last] = [state.head, trail.at(-1)];
   byId("trail").replaceChildren(trail.length ? headLink(last, { class: "plain" }, `Back to ${nameOf(last)}`) : "");
   if (reason) return byId("partners").replaceChildren(make("p", { class: "note" }, reason));

@@ -32,6 +32,7 @@ const layerOf = (head) => Math.floor(head / data.heads);
 const nameOf = (head) => `${layerOf(head)}.${head % data.heads}`;
 const rolesOf = (head) => data.roles.filter((role) => role.heads.includes(head));
 const hasRole = (head, name) => rolesOf(head).some((role) => role.name === name);
+const isAbsent = (head) => !(data.image ?? data.attention).maps[head];
 const isShown = (head) => !state.role || state.role.heads.includes(head);
 const count = (number) => String(number).replace(/\B(?=(\d{3})+$)/g, ",");
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);

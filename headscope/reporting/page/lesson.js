@@ -17,7 +17,7 @@ function showLesson() {
 
 function withoutRole(head) {
   const scoreOf = (role) => columnOf(role.score).values[head];
-  if (scoreOf(data.roles.at(-1)) === null) return [make("p", {}, "This layer has no such attention head.")];
+  if (isAbsent(head)) return [make("p", {}, NO_SUCH_HEAD)];
   const nearness = (role) => scoreOf(role) / role.threshold;
   const nearest = data.roles.reduce((best, role) => (nearness(role) > nearness(best) ? role : best));
   return [

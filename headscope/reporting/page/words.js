@@ -10,6 +10,8 @@ const PICTURE = "The picture is what the model saw after resizing and cropping, 
   ? "The class token is an extra token in which the model gathers a summary of the whole image."
   : "The tokens of the prompt stand under the picture. Only those after the image can look at it.");
 
+const NO_SUCH_HEAD = "This layer has no such attention head.";
+
 const PROBE = "Random tokens carry no meaning, so they show a head's habits apart from any text.";
 
 const PROMOTING = "To promote a token is to make it likelier as the next one, by raising its logit directly. Early heads "
