@@ -129,7 +129,8 @@ def patch_task_vector(
         here = to_device(chosen_tokens("at", at, layout), stream.device)
         return torch.where(here[..., None], to_device(new.to(stream.dtype), stream.device), stream)
 
-    description = f"a patch after layer {layer} ({digest(vectors.tolist(), at)})"
+    content = vectors.detach().cpu().double().numpy().tobytes()
+    description = f"a patch after layer {layer} ({digest(content, vectors.shape, at)})"
     by_row = vectors.dim() == 2 or follows_rows(at)
     with editing(stream_edit(anatomy, [layer], patch, by_position=True, by_row=by_row, description=description)):
         yield

@@ -49,6 +49,9 @@ class Downloads:
 
     def then(self, use: Callable[..., Any], *tensors: Tensor) -> None:
         """Calls `use` with the tensors on the CPU once they are there, which for CPU tensors is now."""
+        if not self._pending and all(tensor.is_cpu for tensor in tensors):
+            use(*tensors)
+            return
         gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
         self._devices |= gpus
         self._pending.append((use, [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]))

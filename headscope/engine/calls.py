@@ -55,7 +55,7 @@ class FusedCall(_Zeroing):
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self.logits.q.shape[:3], self.logits.k.shape[2]))
+        return self.logits.q.shape[:3] + self.logits.k.shape[2:3]
 
     @property
     def device(self) -> torch.device:

@@ -5,7 +5,6 @@ its positions rightly, and nothing in a generation config can make the decoding 
 """
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,7 +26,7 @@ def continue_greedily(runner: Runner, prompts: Sequence[Ids], limit: int, finish
     lengths = torch.tensor([[len(prompt)] for prompt in prompts])
     rows, active = [list(prompt) for prompt in prompts], list(range(len(prompts)))
     whole = list(map(Prompt, prompts))
-    parameters = inspect.signature(anatomy.model.forward).parameters
+    parameters = anatomy.model_arguments
     options: dict[str, Any] = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in parameters else {})
     cache_name = "cache" if "cache" in parameters else "past_key_values"  # renamed within transformers 5
 

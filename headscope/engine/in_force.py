@@ -24,6 +24,7 @@ from headscope.engine.catching import block_in, stop_catching
 from headscope.engine.edits import Edit
 from headscope.engine.steps import Step, Steps, arguments_of, calling_frames, entrances, generation_frames
 from headscope.models.structure import Anatomy
+from headscope.models.walking import modules_of
 
 _REMEMBERED_CALLS = 1024  # whose backward pass may still come
 _CONTINUOUS_BATCHING = "transformers.generation.continuous_batching.continuous_api"
@@ -257,7 +258,7 @@ def as_loaded(model: nn.Module) -> Iterator[None]:
 def marking(model: nn.Module, block: Block) -> Iterator[None]:
     """Lets headscope's calls find a block that has no hooks of its own."""
     with ExitStack() as undo:
-        for module in model.modules():
+        for module in modules_of(model):
             if module is model or "config" in vars(module):  # a call may be given any of these
                 undo.enter_context(module.register_forward_pre_hook(Hook(block)))
         yield

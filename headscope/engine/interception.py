@@ -20,7 +20,7 @@ _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.b
 class Interception(TorchFunctionMode):
     """Hands `visit` each attention call of the current thread.
 
-    `expect` gives the real rows [B, T] and the number of keys of the next call: a softmax of another shape is not
+    `expect` gives the mask [B, T] and the number of keys of the next call: a softmax of another shape is not
     attention. With `heads` known, logits folded to [B * H, T, S] are recognised too. With `strict`, the weights
     that multiply the values must be the softmax's, which makes the host wait in every layer.
     """
@@ -80,18 +80,19 @@ class Interception(TorchFunctionMode):
         return call.output()[:, 0] if query.dim() == 3 else call.output()
 
     def _observe(self, input: Tensor, dim: int | None = None, *_: Any, **__: Any) -> EagerCall | None:
-        (real, keys), logits, sink, self._late_sink = self._expect(), input, self._late_sink, []
+        (mask, keys), logits, sink, self._late_sink = self._expect(), input, self._late_sink, []
         # Scaling a row's output by sigmoid(log-sum-exp - sink) is the same as one more logit.
         if len(sink) == 3 and sink[0] is input and sink[1].shape == sink[2].shape == input.shape[:-1]:
             logits = torch.cat([input, (sink[1] - sink[2]).to(input.dtype)[..., None]], -1)
-        if self._heads and logits.dim() == 3 and len(logits) == len(real) * self._heads:
-            logits = logits.unflatten(0, (len(real), -1))
+        if self._heads and logits.dim() == 3 and len(logits) == len(mask) * self._heads:
+            logits = logits.unflatten(0, (len(mask), -1))
         if logits.dim() != 4 or dim not in (-1, input.dim() - 1):
             return None
-        if (len(logits), logits.shape[2]) != real.shape or logits.shape[3] not in (keys, keys + 1):
+        if (len(logits), logits.shape[2]) != mask.shape or logits.shape[3] not in (keys, keys + 1):
             return None
         if self._backend not in (None, "eager"):
             raise CannotFollow("it computes its attention by hand")
+        real = mask.flip(1).cumsum(1).flip(1) > 0  # a masked token before a real one is a query too
         call = EagerCall(logits, keys, to_device(real, logits.device))
         self._visit(call)
         return call

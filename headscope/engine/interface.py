@@ -101,7 +101,7 @@ def own_attention_functions(config: Any, modules: list[nn.Module]) -> list[Any]:
 
     if function := ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation):
         return [function]
-    files = dict.fromkeys(type(module).__module__ for module in modules)
+    files = dict.fromkeys(kind.__module__ for kind in dict.fromkeys(map(type, modules)))
     return list(filter(None, (getattr(sys.modules.get(name), "eager_attention_forward", None) for name in files)))
 
 

@@ -1,6 +1,7 @@
 """transformers' masks as ranges of keys. A mask comes as an opaque predicate, which is matched to known forms."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -49,7 +50,7 @@ class HeadscopeMask:
 
     def resolve(self, q: Tensor, k: Tensor) -> tuple[Tensor, bool]:
         """The key ranges [B, T, 2] on q's device, and whether the mask is causal."""
-        if (len(k), k.shape[2]) != (self._batch, self._keys):
+        if k.shape[:3:2] != (self._batch, self._keys):
             raise CannotFollow("its keys do not match its mask")
         if q.device not in self._resolved:
             padding = torch.ones(self._batch, self._keys, device=q.device) if self._padding is None else self._padding
@@ -95,16 +96,25 @@ class HeadscopeMask:
         """The known form that agrees with the predicate on sampled rows, which include those where forms part ways."""
         if self._custom:
             raise CannotFollow("it adds a mask of its own, which needs a dense tensor")
-        forms: list[dict[str, Any]] = [{"causal": False}, {"causal": True}]
-        sample = {0, 1, queries - 1, *range(0, queries, max(queries // 12, 1))}
-        if size := self._local_size:
-            forms += [{"causal": True, "window": size}, {"causal": True, "chunk": size}]
-            forms += [{"causal": False, "window": size + 1}]
-            sample |= {size - 1, size, size + 1, 2 * size}
-        rows, j = torch.tensor(sorted(row for row in sample if row < queries)), torch.arange(self._keys)
-        seen = self._seen(rows).cpu()
-        for form in forms:
-            first, stop = key_ranges(queries, j[-1:] + 1, **form)[:, rows].split(1, -1)
+        rows, forms = _known_forms(queries, self._keys, self._local_size)
+        seen, j = self._seen(rows).cpu(), torch.arange(self._keys)
+        for form, first, stop in forms:
             if (seen == ((j >= first) & (j < stop))).all():
                 return form
         raise CannotFollow("its mask is not causal, bidirectional, windowed or chunked")
+
+
+@lru_cache(maxsize=1024)
+def _known_forms(
+    queries: int, keys: int, size: int | None
+) -> tuple[Tensor, list[tuple[dict[str, Any], Tensor, Tensor]]]:
+    """Some rows, and each form with its first keys and its stops in those. `size` is that of a window or a chunk."""
+    forms: list[dict[str, Any]] = [{"causal": False}, {"causal": True}]
+    sample = {0, 1, queries - 1, *range(0, queries, max(queries // 12, 1))}
+    if size:
+        forms += [{"causal": True, "window": size}, {"causal": True, "chunk": size}]
+        forms += [{"causal": False, "window": size + 1}]
+        sample |= {size - 1, size, size + 1, 2 * size}
+    rows = torch.tensor(sorted(row for row in sample if row < queries))
+    ranges = (key_ranges(queries, torch.tensor([keys]), **form)[:, rows] for form in forms)
+    return rows, [(form, each[..., :1], each[..., 1:]) for form, each in zip(forms, ranges, strict=True)]

@@ -24,6 +24,7 @@ from headscope.engine.tracking import Observer
 from headscope.engine.trials import failure_as_reason
 from headscope.models.formulas import linear_weights
 from headscope.models.structure import Anatomy
+from headscope.models.walking import modules_of
 from headscope_kernels.attention import BACKENDS
 
 _MOST_LAYERS = 4096
@@ -39,7 +40,7 @@ class Runner:
     def __init__(self, anatomy: Anatomy, batch: Batch | None = None, backend: str | None = None) -> None:
         if backend is not None and backend not in (*BACKENDS, "eager"):
             raise ValueError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}, eager")
-        modules = list(anatomy.wrapper.modules())
+        modules = modules_of(anatomy.wrapper)
         blocks = blocks_in_force(modules)
         self.edits = [block.edit for block in blocks if block.edit]
         self.notes = [block.note for block in blocks if block.note]

@@ -1,6 +1,5 @@
 """Where the tokens of the user's own forward passes stand: in a prompt, or after it, with or without a KV cache."""
 
-import inspect
 import sys
 import threading
 import traceback
@@ -17,6 +16,7 @@ from headscope.batches.layout import Layout, Prompt
 from headscope.batches.media import media_keys, patches_in, real_tokens
 from headscope.models.sighting import Patches
 from headscope.models.structure import Anatomy
+from headscope.models.walking import forward_signature, modules_of
 
 
 def entrances(anatomy: Anatomy) -> list[nn.Module]:
@@ -27,12 +27,12 @@ def entrances(anatomy: Anatomy) -> list[nn.Module]:
     takes = {"input_ids"} if anatomy.reads_ids else set(media_keys(dict.fromkeys(anatomy.arguments, True)))
     return [
         module
-        for module in outermost.modules()
+        for module in modules_of(outermost)
         if module is outermost
         or (
             "config" in vars(module)
-            and any(part is anatomy.blocks for part in module.modules())
-            and takes & inspect.signature(module.forward).parameters.keys()
+            and takes & forward_signature(module).parameters.keys()
+            and anatomy.blocks in module.modules()
         )
     ]
 
@@ -63,7 +63,7 @@ def generation_frames(anatomy: Anatomy) -> list[FrameType]:
 
 
 def arguments_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return inspect.signature(module.forward).bind_partial(*args).arguments | kwargs if args else kwargs
+    return forward_signature(module).bind_partial(*args).arguments | kwargs if args else kwargs
 
 
 class Given(NamedTuple):

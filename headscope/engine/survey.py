@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Hashable
 from functools import partial
-from itertools import islice, product
+from itertools import product
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -237,15 +237,13 @@ def _state(anatomy: Anatomy, modules: list[Any]) -> list[Any]:
     state: list[Any] = [
         anatomy.stack,
         anatomy.device,
-        *(kind.forward for kind in dict.fromkeys(type(module) for module in modules)),
+        *(kind.forward for kind in dict.fromkeys(map(type, modules))),
     ]
     state += [value for value in getattr(anatomy.config, "__dict__", {}).values() if type(value) in PLAIN_TYPES]
-    for module in modules:
-        fields = vars(module)
-        state += (type(module), id(fields.get("forward")))
-        state += [x for x in islice(fields.copy().values(), len(STANDARD_FIELDS), None) if type(x) in PLAIN_TYPES]
-        state += [(weight.shape, weight.dtype) for weight in fields["_parameters"].values() if weight is not None]
-    return state
+    tables, own = list(map(vars, modules)), len(STANDARD_FIELDS)
+    state += (*map(type, modules), *[id(fields.get("forward")) for fields in tables])
+    state += [x for fields in tables for x in [*fields.values()][own:] if type(x) in PLAIN_TYPES]
+    return state + [(x.shape, x.dtype) for fields in tables for x in fields["_parameters"].values() if x is not None]
 
 
 def _forget_oldest(memory: dict[Any, Any], most: int) -> None:

@@ -46,11 +46,10 @@ class Tracker:
             raise StopPass
 
     def expect(self) -> tuple[Tensor, int]:
-        """The real queries and the number of keys of the next call."""
+        """The attention mask of the next call's queries, and the number of its keys."""
         in_decoder = self.block is not None and self.anatomy.stack in ("decoder", "cross")
         mask = self.inputs["decoder_attention_mask" if in_decoder else "attention_mask"]
-        real = mask.flip(1).cumsum(1).flip(1) > 0  # a masked token before a real one is a query too
-        return real, self.inputs["attention_mask"].shape[1] if in_decoder and self.calls else mask.shape[1]
+        return mask, self.inputs["attention_mask"].shape[1] if in_decoder and self.calls else mask.shape[1]
 
     def _layer_of(self, call: Call) -> int | None:
         """None for a call outside the stack."""
@@ -65,7 +64,7 @@ class Tracker:
         return None if self.calls else self.block
 
     def visit(self, call: Call) -> None:
-        layer, (real, keys) = self._layer_of(call), self.expect()
+        layer, (mask, keys) = self._layer_of(call), self.expect()
         self.count += 1
         if self.block is not None:
             self.calls.append(call.recogniser())
@@ -73,7 +72,8 @@ class Tracker:
             call.block(blocked.for_call(call.shape[3], call.device))
         if layer is None:
             return
-        if (call.shape[0], *call.shape[2:]) != (*real.shape, keys) or layer >= self.anatomy.layers:
+        rows, _, *sizes = call.shape
+        if (rows, *sizes) != (*mask.shape, keys) or layer >= self.anatomy.layers:
             raise CannotFollow(f"layer {layer} attends in the shape {list(call.shape)}, not per head and token")
         call.zero(self.ablated(layer))
         if isinstance(call, FusedCall) and layer == self.last:

@@ -16,6 +16,7 @@ from headscope.engine.layouts import layout_of, weights_runner
 from headscope.engine.trials import distance, failure_as_reason, final_state
 from headscope.models.checkpoint import plain_name
 from headscope.models.families import Fusion
+from headscope.models.walking import modules_of
 from headscope.models.weight_layout import LinearAt, NormAt, fuse, take, ungrouped_settings
 
 Edits = dict[Head, dict[str, Tensor]]  # head -> part -> its new rows, [size, d_model]
@@ -29,10 +30,9 @@ class Editor:
         self.layout, self._name = layout_of(self._runner), self._runner.anatomy.name
         self.heads = [Head(layer, head) for layer, own in self.layout.attention.items() for head in range(own.heads)]
         # Of a wrapper and the module that it wraps, which share a plain name, the inner one comes last and stays.
-        named = list(self._runner.anatomy.model.named_modules())
-        self._modules = {plain_name(name): module for name, module in named}
-        self._outermost = {plain_name(name): module for name, module in reversed(named)}
-        self._adapted = {plain_name(name) for name, module in named if hasattr(module, "base_layer")}
+        named = [(plain_name(name), module) for name, module in self._runner.anatomy.model.named_modules()]
+        self._modules, self._outermost = dict(named), dict(reversed(named))
+        self._adapted = {name for name, module in named if "base_layer" in module._modules}
 
     def checked(self, heads: Iterable[HeadLike]) -> list[Head]:
         checked = check_heads(heads, self.layout.layers, self.layout.heads)
@@ -126,7 +126,7 @@ class Editor:
     def edited(self, edits: Edits) -> Iterator[None]:
         block = Block(_describe(edits), swaps_weights=True)
         with marking(self._runner.anatomy.model, block), uncompiled(), ExitStack() as undo:
-            if any(other.thread is not block.thread for other in blocks_in_force(self._model.modules())):
+            if any(other.thread is not block.thread for other in blocks_in_force(modules_of(self._model))):
                 raise ValueError("another thread is editing this model's weights; give each thread a copy of the model")
             layers = sorted({head.layer for head in edits})
             for (name, attribute), value in [item for layer in layers for item in self._swaps(layer, edits).items()]:

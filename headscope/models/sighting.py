@@ -1,6 +1,5 @@
 """What tokens a model makes of images or audio, seen by running a twin of it up to its first block."""
 
-import inspect
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from headscope.core.transfers import to_device
 from headscope.models.structure import Anatomy
 from headscope.models.twin import Twin
+from headscope.models.walking import forward_signature
 
 _REMEMBERED = 1024
 _SIGHTS: WeakKeyDictionary[nn.Module, dict[Any, "Sight"]] = WeakKeyDictionary()  # by first block
@@ -48,7 +48,7 @@ def arguments_at(twin: Twin, part: nn.Module, inputs: dict[str, Any], anatomy: A
     """Those with which the twin first calls this part of the model."""
 
     def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        raise _Reached(dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs)
+        raise _Reached(dict(zip(forward_signature(module).parameters, args, strict=False)) | kwargs)
 
     try:
         with twin.modules[part].register_forward_pre_hook(stop, with_kwargs=True, prepend=True), torch.no_grad():
@@ -65,7 +65,7 @@ def arguments_at(twin: Twin, part: nn.Module, inputs: dict[str, Any], anatomy: A
 
 def tower_inputs(anatomy: Anatomy, inputs: dict[str, Any]) -> dict[str, Any]:
     """What the whole model hands to this tower, such as one row for each tile of each image."""
-    if "input_ids" in inspect.signature(anatomy.model.forward).parameters:
+    if "input_ids" in anatomy.model_arguments:
         inputs = {"input_ids": torch.zeros(1, 1, dtype=torch.long), **inputs}
     twin = Twin(anatomy.model, lambda hook: not type(hook).__module__.startswith("headscope."))  # the user's hooks
     return arguments_at(twin, anatomy.holder, inputs, anatomy)

@@ -1,6 +1,5 @@
 """Where a model keeps its layers, and what input it can take."""
 
-import inspect
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from headscope.core.caching import cached
 from headscope.core.text import model_name
+from headscope.models.walking import forward_signature, modules_of
 
 STACKS = ("encoder", "decoder", "cross")
 # A model with a module or buffer of one of these names has a fixed table of positions.
@@ -38,7 +38,7 @@ class Anatomy:
     source: "Anatomy | None" = None  # a decoder's encoder, if that reads no ids
     towers: tuple[nn.Module, ...] = ()  # those that feed a language model
 
-    @property
+    @cached
     def name(self) -> str:
         return model_name(getattr(self.model, "name_or_path", "") or "") or type(self.model).__name__
 
@@ -58,12 +58,12 @@ class Anatomy:
 
     @cached
     def model_arguments(self) -> frozenset[str]:
-        return frozenset(inspect.signature(self.model.forward).parameters)
+        return frozenset(forward_signature(self.model).parameters)
 
     @cached
     def arguments(self) -> frozenset[str]:
         """The names of those that `wrapper` takes."""
-        return frozenset(inspect.signature(self.holder.forward).parameters) if self.runs_alone else self.model_arguments
+        return frozenset(forward_signature(self.holder).parameters) if self.runs_alone else self.model_arguments
 
     @cached
     def placeholders(self) -> dict[str, int]:
@@ -221,7 +221,7 @@ def _describe(model: Any, wrapper: Any, holder: Any, config: Any, side: str = "e
         )
     if not (layers and heads):
         raise ValueError(f"cannot follow {type(model).__name__}: its config names no attention layers or heads")
-    modules = list(holder.modules())
+    modules = modules_of(holder)
     rope_types = str([m.rope_type for m in modules if "rope_type" in vars(m)])
     adapter = None if wrapper in (model, holder) else wrapper.active_peft_config
     vocabulary = max_length = None
@@ -254,8 +254,8 @@ def _first(config: Any, *names: str) -> int:
 def _max_length(modules: list[nn.Module], config: Any) -> int | None:
     if hasattr(config, "max_seq_len") and not hasattr(config, "max_position_embeddings"):  # the size of MPT's ALiBi
         return config.max_seq_len
-    for module in modules:
-        for name in _POSITION_TABLES & {*module._modules, *module._buffers}:
+    for module in (module for module in modules if module._modules or module._buffers):
+        for name in _POSITION_TABLES.intersection((*module._modules, *module._buffers)):
             if size := _first(config, "max_position_embeddings", "max_target_positions"):
                 # RoBERTa's positions start after its padding id.
                 offset = getattr(getattr(module, name), "padding_idx", None) if name == "position_embeddings" else None

@@ -1,6 +1,7 @@
 """A twin of a model: its weights in new modules, whose hooks, forwards, mode and config are ours to change."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import CellType, FunctionType, MethodType
@@ -13,10 +14,9 @@ from headscope.models.hooks import STANDARD_FIELDS, Mirror, UsersHook, is_part_o
 
 HALF = (torch.float16, torch.bfloat16)
 PLAIN_TYPES = {bool, int, float, str, type(None)}
-_TABLES = (  # those that a forward pass may write to
-    "_parameters", "_buffers", "_backward_hooks",
-    "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_with_kwargs",
-)  # fmt: skip
+# The tables that a forward pass may write to. The last two mark hooks by their unique ids, so one serves all modules.
+_TABLES = ("_parameters", "_buffers", "_backward_hooks", "_forward_pre_hooks", "_forward_hooks")
+_MARKS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")
 _SMALL_BUFFER = 4096
 
 
@@ -42,6 +42,8 @@ class Twin:
         self.configs: list[Any] = []
         self.hooks: list[UsersHook] = []
         self._copies: dict[int, Any] = {}
+        self._shared: dict[str, Any] = {name: OrderedDict() for name in _MARKS}
+        self._shared |= {"training": False, "_compiled_call_impl": None}
         self.root = self._copy_tree(root)
         own = {original: module for original, module in self.modules.items() if module is not original}
         converts = upcast or (for_gradients and any(weight.is_inference() for weight in root.parameters()))
@@ -50,9 +52,9 @@ class Twin:
             if converts:
                 vars(module).update({name: ConvertedTensors(vars(module)[name], upcast) for name in _TABLES[:2]})
         mirrors: dict[nn.Module, Mirror] = {}
-        for original, module in own.items():
-            for hooks in (vars(module)["_forward_pre_hooks"], vars(module)["_forward_hooks"]):
-                for key in [key for key, hook in hooks.items() if not is_part_of_the_model(hook)] if hooks else ():
+        for original, module in [pair for pair in own.items() if pair[1]._forward_pre_hooks or pair[1]._forward_hooks]:
+            for hooks in (module._forward_pre_hooks, module._forward_hooks):
+                for key in [key for key, hook in hooks.items() if not is_part_of_the_model(hook)]:
                     if keeps is None or not keeps(hooks[key]):
                         del hooks[key]
                         continue
@@ -68,10 +70,13 @@ class Twin:
         if isinstance(original, torch.jit.ScriptModule):
             return self.modules.setdefault(original, original)
         module = self.modules[original] = object.__new__(type(original))
-        fields = vars(module)
-        fields.update(vars(original), training=False, _compiled_call_impl=None)
+        theirs, fields = vars(original), vars(module)
+        fields |= theirs
+        fields |= self._shared
         for name in _TABLES:
             fields[name] = table.copy() if (table := fields[name]) else type(table)()
+        for name in _MARKS if fields["_forward_pre_hooks"] or fields["_forward_hooks"] else ():
+            fields[name].update(theirs[name].copy())
         children = fields["_modules"] = fields["_modules"].copy()
         for name, child in children.items():
             children[name] = self._copy_tree(child)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from headscope.core.caching import cached
 from headscope.scores.definitions import Key, definition
 from headscope_kernels.attention import Measured, Request
 from headscope_kernels.attention.copies import find_gram_copies, index_copies
@@ -179,9 +180,13 @@ class ScorePlan:
             known[held] = _numbers(table.device, [starts[name] + n for name, n in self._template.places])
         return table.index_select(0, known[held])
 
+    @cached
+    def _weights(self) -> Tensor:
+        return self.counts[:, :, None].float()
+
     def totals(self, values: Tensor) -> Tensor:
         """[names, B, H]: the sum of `values` over the rows that count or, for a score that is a maximum, that."""
-        totals = (values * self.counts[:, :, None]).sum(3)
+        totals = (values * self._weights).sum(3)
         for n in self._template.maxima:
             totals[n] = values[n].where(self.counts[n, :, None], -torch.inf).amax(2)
         return totals

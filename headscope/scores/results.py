@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from headscope.core.arguments import whole_number
+from headscope.core.caching import cached
 from headscope.core.head_values import HeadValues
 from headscope.core.heads import Head, HeadLike, check_heads
 from headscope.scores.definitions import definition
@@ -35,8 +36,6 @@ class HeadScores(HeadValues):
 
     Attributes:
         counts: for each score's name, the number of queries behind it.
-        stderr: for each name, the standard errors [layers, heads], with sequences as the independent units. They are
-            NaN from fewer than two sequences.
         per_token: for each name, every query's value, as [layers, heads, B, T]. It is empty without `per_token=True`.
         patterns: for each `Head` that `patterns=` named, its attention pattern.
         info: the model, dtype, settings, sizes and versions that produced the numbers.
@@ -53,17 +52,26 @@ class HeadScores(HeadValues):
         patterns: PatternMaps | None = None,
         places: ExampleStore | Places | None = None,
     ) -> None:
-        values, errors = tally.means(), tally.standard_errors()
-        for n, defined in enumerate(map(definition, names)):
-            if defined and defined.is_maximum and tally.largest is not None:
-                values[n], errors[n] = tally.maxima()[n], float("nan")
+        values, definitions = tally.means(), map(definition, names) if tally.largest is not None else ()
+        self._maxima = [n for n, defined in enumerate(definitions) if defined and defined.is_maximum]
+        for n in self._maxima:
+            values[n] = tally.maxima()[n]
         super().__init__(dict(zip(names, values, strict=True)), info)
         self.counts: dict[str, int] = dict(zip(names, tally.counts.tolist(), strict=True))
-        self.stderr: dict[str, Tensor] = dict(zip(names, errors, strict=True))
         self.per_token: dict[str, Tensor] = per_token or {}
         self.patterns: Any = {} if patterns is None else patterns
         self._names, self._tally = list(names), tally
         self._places = ExampleStore(places, NOT_KEPT) if isinstance(places, Places) else places  # of an older file
+
+    @cached
+    def stderr(self) -> dict[str, Tensor]:
+        """For each name, the standard errors [layers, heads], with sequences as the independent units.
+
+        They are NaN from fewer than two sequences.
+        """
+        errors = self._tally.standard_errors()
+        errors[self._maxima] = float("nan")
+        return dict(zip(self._names, errors, strict=True))
 
     @property
     def backend(self) -> str:

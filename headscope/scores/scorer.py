@@ -148,12 +148,13 @@ class Scorer:
 
     def _record(self, current: _Pass, layer: int, measured: Measured, aligned: Tensor | None = None) -> None:
         micro, plan, downloads = current.micro, current.plans[measured.table.device], current.downloads
-        values, counts = plan.values(measured, aligned), plan.counts[:, :, None]  # [names, b, heads, t]
+        values = plan.values(measured, aligned)  # [names, b, heads, t]
         downloads.then(partial(current.sums.__setitem__, layer), plan.totals(values))
         if current.picker:
-            current.picker.pick(layer, values, counts, measured, current.causal)
+            current.picker.pick(layer, values, plan.counts[:, :, None], measured, current.causal)
         if self.per_token is not None:
-            downloads.then(partial(_lay_out, self.per_token[:, layer], micro), values.where(counts, torch.nan))
+            counted = values.where(plan.counts[:, :, None], torch.nan)
+            downloads.then(partial(_lay_out, self.per_token[:, layer], micro), counted)
 
 
 def _lay_out(into: Tensor, micro: MicroBatch, values: Tensor) -> None:

@@ -31,7 +31,7 @@ class SequenceSums:
 
     def __add__(self, other: "SequenceSums") -> "SequenceSums":
         keys = torch.cat([self.keys, other.keys])
-        folded = self.folded or other.folded or len(keys.unique()) > MOST_GROUPS
+        folded = self.folded or other.folded or (len(keys) > MOST_GROUPS and len(keys.unique()) > MOST_GROUPS)
         keys, groups = (keys % MOST_GROUPS if folded else keys).unique(return_inverse=True)
 
         def added(mine: Tensor, theirs: Tensor) -> Tensor:

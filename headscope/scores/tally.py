@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,20 +40,20 @@ class Tally:
 
     def add(self, hashes: list[int], sums: dict[int, Tensor], counts: Tensor) -> None:
         """One pass, on the CPU: by layer, sums [scores, sequences, heads]; counts [scores, sequences]."""
-        own = torch.zeros(len(hashes), *self.sums.shape, dtype=torch.float32)
-        for heads in {s.shape[2] for s in sums.values()}:
-            layers = [layer for layer, s in sums.items() if s.shape[2] == heads]
-            s = torch.stack([sums[layer] for layer in layers], 2).double()
-            self.sums[:, layers, :heads] += s.sum(1)
-            self.squares[:, layers, :heads] += s.square().sum(1)
-            self.products[:, layers, :heads] += (s * counts[:, :, None, None]).sum(1)
-            if self.largest is not None:
-                self.largest[:, layers, :heads] = self.largest[:, layers, :heads].maximum(s.amax(1))
-            self.measured[layers, :heads] = True
-            own[:, :, layers, :heads] = s.transpose(0, 1).float()
+        laid_out, seen = np.zeros((len(hashes), *self.sums.shape)), np.zeros(self.measured.shape, bool)
+        for layer, found in sums.items():  # in NumPy, whose indexing costs less
+            laid_out[:, :, layer, : found.shape[2]] = found.numpy().swapaxes(0, 1)
+            seen[layer, : found.shape[2]] = True
+        s, measured = torch.from_numpy(laid_out), torch.from_numpy(seen)
+        self.sums += s.sum(0)
+        self.squares += s.square().sum(0)
+        self.products += (s * counts.T[..., None, None]).sum(0)
+        self.measured |= measured
+        if self.largest is not None:
+            self.largest = self.largest.maximum(s.amax(0).where(measured, -torch.inf))
         if self.by_sequence is not None:
             keys = torch.tensor(hashes, dtype=torch.long)
-            self.by_sequence += SequenceSums(keys, keys, counts.T, own)
+            self.by_sequence += SequenceSums(keys, keys, counts.T, s.float())
         self.counts += counts.sum(1)
         self.sequences += (counts > 0).sum(1)
         self.count_squares += counts.double().square().sum(1)

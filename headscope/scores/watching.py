@@ -24,6 +24,7 @@ from headscope.engine.transcripts import Transcript, Transcripts, Turn
 from headscope.engine.trials import final_state
 from headscope.models.anatomy import anatomy_of
 from headscope.models.tokens import Vocabulary
+from headscope.models.walking import modules_of
 from headscope.scores.ledger import Ledger, Wanted
 from headscope.scores.results import HeadScores
 from headscope.scores.rounds import Round
@@ -138,7 +139,7 @@ class _Watch(FollowingBlock):
     def __init__(self, runner: Runner, ledger: Ledger) -> None:
         super().__init__()
         self._ledger, self._transcripts = ledger, Transcripts(runner.anatomy)
-        self._modules = list(runner.anatomy.wrapper.modules())
+        self._modules = modules_of(runner.anatomy.wrapper)
         self._causal, has_eager_sink = runner.remember("watching", lambda: _kind_of_attention(runner))
         self.listener = Listener(runner, [n for n in ledger.wanted.layers if n in runner.heads], self._causal)
         if has_eager_sink or not runner.heads.keys() & ledger.wanted.layers:

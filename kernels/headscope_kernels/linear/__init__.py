@@ -14,6 +14,7 @@ __all__ = ["EMULATED", "Activation", "activated_linear", "linear", "recognise", 
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MIN_MULTIPLICATIONS = 2**20  # below this, the call costs more than the product
+_ROWS_PER_READ = 16  # reading a weight takes as long as multiplying about this many rows by it
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -44,8 +45,9 @@ def _is_plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return False
     (outputs, inputs), dtype = weight.shape, x.dtype
     return (
-        x.numel() * outputs >= _MIN_MULTIPLICATIONS
+        max(x.numel(), _ROWS_PER_READ * inputs) * outputs >= _MIN_MULTIPLICATIONS
         and x.shape[-1] == inputs
+        and x.numel() > 0
         and x.is_cpu
         and weight.is_cpu
         and weight.dtype is dtype in DTYPES
