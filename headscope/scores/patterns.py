@@ -107,7 +107,8 @@ class PatternCollector:
                 f"top_k is {spec.top_k}, and the limit is {MAX_TOP_KEYS}; ask for whole rows with queries="
             )
         chosen = sorted(set(check_layers(layers, anatomy.layers)))
-        every = [Head(layer, head) for layer in chosen for head in range(anatomy.heads)]
+        counts = runner.finding.heads  # pruning leaves some layers fewer
+        every = [Head(layer, head) for layer in chosen for head in range(counts.get(layer, anatomy.heads))]
         self._heads = every if spec.heads is None else check_heads(spec.heads, anatomy.layers, anatomy.heads)
         self.layers = {head.layer for head in self._heads}
         self._cross = anatomy.stack == "cross"

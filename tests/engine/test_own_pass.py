@@ -212,6 +212,7 @@ def test_a_layer_with_pruned_heads(layer, kept):
     assert_own_effects(model, row, [(layer, 0), (layer, kept - 1), (1, 3)], shift=False)
     swept = headscope.ablation_sweep(model, as_batch(row))["effect"].isfinite()
     assert swept.sum(1).tolist() == [kept if each == layer else 4 for each in range(4)]
+    assert list(headscope.report(model, IDS).text_scores.patterns) == list(map(tuple, swept.nonzero().tolist()))
 
 
 def test_a_head_is_silenced_before_a_norm_across_heads():
