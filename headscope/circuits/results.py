@@ -199,7 +199,11 @@ class EdgeEffects(_Edges, Result):
                 come first.
         """
         keys = -self.effect.abs() if absolute else self.effect
-        return keys.argsort(stable=True)[: whole_number("count", count, 0)]
+        if not 0 < (count := whole_number("count", count, 0)) < len(keys):
+            return keys.argsort(stable=True)[:count]
+        # Only those up to the last one's value are sorted; among equals the earlier edge leads.
+        leading = (~(keys > keys.topk(count, largest=False).values[-1])).nonzero()[:, 0]
+        return leading[keys[leading].argsort(stable=True)[:count]]
 
     def top(self, count: int, *, absolute: bool = True) -> Circuit:
         """Makes a circuit of the edges with the largest effects.
