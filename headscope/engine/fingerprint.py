@@ -29,14 +29,21 @@ class _Known(NamedTuple):
     checksum: int = 0
 
 
-_KNOWN: WeakKeyDictionary[nn.Module, _Known] = WeakKeyDictionary()
+_KNOWN: WeakKeyDictionary[object, _Known] = WeakKeyDictionary()
 
 
 def fingerprint(model: nn.Module, heads: int) -> str | None:
     """None if no weight can be read, as where all are sharded. A GPU is waited for, so call this outside a pass."""
     weights, adapters = _gather(model)
+    found = checksum(model, weights, heads)
+    return None if found is None else f"{zlib.crc32(repr(adapters).encode(), found):08x}"
+
+
+def checksum(owner: object, tensors: Iterable[Tensor], heads: int, vouched: int | None = None) -> int | None:
+    """It is kept for as long as `owner` lives. A caller that knows it already saves the reading with `vouched`."""
+    weights = {id(weight): weight for weight in tensors}
     state = [(key, weight.is_inference() or weight._version, weight.numel()) for key, weight in weights.items()]
-    known = _KNOWN.get(model)
+    known = _KNOWN.get(owner)
     if known is None or known.state != state:
         known = _Known(state, {key: _line(weight, heads) for key, weight in weights.items() if _is_readable(weight)})
     if not known.lines:
@@ -45,29 +52,31 @@ def fingerprint(model: nn.Module, heads: int) -> str | None:
         parts = [weights[key].as_strided(*line) if line else weights[key] for key, line in known.lines.items()]
         samples = [_bits(joined) for joined in _joined(parts)]
         if not _are_equal(samples, known.samples):
-            bits = (_bits(weights[key].data) for key in known.lines)
-            checksum = 0
-            for joined in (*samples, *_joined(each.sum(-1, dtype=each.dtype).flatten() for each in bits)):
-                checksum = zlib.crc32(joined.cpu().numpy().data, checksum)
-            known = _KNOWN[model] = known._replace(samples=samples, checksum=checksum)
-    return f"{zlib.crc32(repr(adapters).encode(), known.checksum):08x}"
+            total = _read(samples, [weights[key] for key in known.lines]) if vouched is None else vouched
+            known = _KNOWN[owner] = known._replace(samples=samples, checksum=total)
+    return known.checksum
 
 
-def _gather(model: nn.Module) -> tuple[dict[int, Tensor], list[Any]]:
-    """The parameters by their ids, and which of PEFT's adapters are on."""
+def _read(samples: list[Tensor], weights: list[Tensor]) -> int:
+    total, bits = 0, (_bits(weight.data) for weight in weights)
+    for joined in (*samples, *_joined(each.sum(-1, dtype=each.dtype).flatten() for each in bits)):
+        total = zlib.crc32(joined.cpu().numpy().data, total)
+    return total
+
+
+def _gather(model: nn.Module) -> tuple[list[Tensor], list[Any]]:
+    """The parameters, and which of PEFT's adapters are on."""
     modules: list[Any] = [model]
-    weights: dict[int, Tensor] = {}
+    weights: list[Tensor | None] = []
     adapters = []
     while modules:  # depth first, so that each device's layers stay together; model.modules() is slower
         if (module := modules.pop()) is not None:
             own = module.__dict__
             modules += own["_modules"].values()
-            for weight in own["_parameters"].values():
-                weights[id(weight)] = weight
+            weights += own["_parameters"].values()
             if "_disable_adapters" in own:
                 adapters.append((module.disable_adapters, module.active_adapters, own.get("scaling")))
-    weights.pop(id(None), None)
-    return weights, adapters
+    return [weight for weight in weights if weight is not None], adapters
 
 
 def _is_readable(weight: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ from headscope.scores.places import (
 from headscope_kernels.attention import Measured, Request
 
 _CANDIDATES = 2  # times k: the best of each sequence, among which repeats are looked for
+_SLOTS_AT_ONCE = 2**14
 _INFLATED_BY_A_SINK = ("max_weight", "max_logit", "distance")  # statistics
 
 
@@ -101,12 +103,22 @@ class Picker:
 
     def finish(self, downloads: Downloads, written: Written | None = None) -> None:
         """Adds them to the places. `written` has the scales for the outputs, if those were kept."""
-        for layer, picked in self._picked.items():
-            outputs = (self._outputs[layer], written.scale(layer)) if written else ()
-            downloads.then(partial(self._add, layer), *picked, *outputs)
+        parts: dict[int, list[Tensor]] = {layer: list(picked) for layer, picked in self._picked.items()}
+        if written:
+            for layer, outputs in self._outputs.items():
+                scales = written.scale(layer).flatten().to(outputs.device)
+                parts[layer].append(outputs.float() * scales[parts[layer][0].to(outputs.device), None].float())
+        # Alike layers are added together, since a few large steps cost less than many small ones.
+        for _, alike in groupby(parts, lambda layer: [(x.shape, x.device) for x in parts[layer]]):
+            layers = list(alike)
+            step = max(_SLOTS_AT_ONCE // parts[layers[0]][0].numel(), 1)
+            for some in (layers[first : first + step] for first in range(0, len(layers), step)):
+                stacked = (torch.stack(same, 1) for same in zip(*(parts[layer] for layer in some), strict=True))
+                downloads.then(partial(self._add, some), *stacked)
 
-    def _add(self, layer: int, *tensors: Tensor) -> None:
-        picked, written = _Picked(*tensors[:5]), tensors[5:]
+    def _add(self, layers: list[int], *tensors: Tensor) -> None:
+        """Here they are [scores, layers, heads, k]."""
+        picked = _Picked(*tensors[:5])
         micro, length, keys = self._micro, self._micro.ids.shape[1] - self._first, picked.keys.long()
         sequences, queries = picked.queries // length, picked.queries % length + self._first
         new = Places.empty(picked.values.shape)
@@ -114,12 +126,12 @@ class Picker:
         new.rows, new.starts = micro.rows[sequences], micro.columns[sequences, 0]
         new.columns = micro.columns[sequences, queries]
         new.key_columns = self._keys.columns[sequences, keys].where(keys >= 0, -1)
-        new.positions = torch.stack([queries, keys], 3).int()
+        new.positions = torch.stack([queries, keys], -1).int()
         around = [_windows(ids)[sequences, at] for ids, at in zip(self._ids, (queries, keys), strict=True)]
-        new.contexts = torch.stack(around, 3)
-        if written:
-            new.outputs = written[0].float() * written[1].flatten()[picked.queries, None].float()
-        self._places.add(layer, new)
+        new.contexts = torch.stack(around, -2)
+        if tensors[5:]:
+            new.outputs = tensors[5]
+        self._places.add(layers, new)
 
 
 def _known_ids(micro: MicroBatch, anatomy: Anatomy) -> Tensor:

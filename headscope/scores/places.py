@@ -52,7 +52,7 @@ def _better_in_group(groups: Tensor, priorities: Tensor) -> Tensor:
 
 @dataclass
 class Places:
-    """Every tensor begins with [scores, layers, heads, k], or [scores, heads, k] for one layer. The best come first."""
+    """Every tensor begins with [scores, layers, heads, k]. The best come first."""
 
     values: Tensor  # -inf in a slot that no query has filled
     rows: Tensor
@@ -95,11 +95,12 @@ class Places:
     def _contents(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name != "outputs"}
 
-    def add(self, layer: int, new: "Places") -> None:
-        """Takes in the best of one layer in one pass."""
-        here = Places(*(x[:, layer, : new.values.shape[1]] for x in vars(self).values()))
-        for into, merged in zip(vars(here).values(), vars(here.merged(new)).values(), strict=True):
-            into.copy_(merged)
+    def add(self, layers: list[int], new: "Places") -> None:
+        """Takes in the best of these layers in one pass."""
+        place = slice(None), torch.tensor(layers), slice(new.values.shape[2])
+        here = Places(*(x[place] for x in vars(self).values()))
+        for into, merged in zip(vars(self).values(), vars(here.merged(new)).values(), strict=True):
+            into[place] = merged.to(into.dtype)
 
     def merged(self, other: "Places", row_offset: int = 0, k: int | None = None) -> "Places":
         """The best k of both; by default as many as these have room for."""

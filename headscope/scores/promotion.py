@@ -1,17 +1,17 @@
 """The tokens that a head's output promotes: its direct logits, centred, as in `direct_logit_attribution`."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from headscope.batches.layout import Layout
 from headscope.core.transfers import to_device
 from headscope.engine.classifiers import classifier_of
 from headscope.engine.edits import Edit, StopPass
-from headscope.engine.fingerprint import fingerprint
+from headscope.engine.fingerprint import checksum
 from headscope.engine.logit_path import _FINAL, LogitPath, Written
 from headscope.engine.runner import Runner
 from headscope.models.formulas import Norm
@@ -23,7 +23,7 @@ from headscope_kernels.linear import linear
 _GROUP = 64  # of neighbouring logits, whose maximum is found much faster than their best few
 
 
-@dataclass
+@dataclass(eq=False)
 class Promoter:
     """It holds the model's own W_O and W_U, and nothing else of the model, which can therefore be freed."""
 
@@ -32,20 +32,15 @@ class Promoter:
     factors: dict[int, float]
     norms: dict[int, Norm]  # any after attention, and the final one
     unembedding: list[Tensor]  # in the order in which they apply
-    _holder: nn.Module = field(default_factory=nn.Module)
+    checksum: int | None = None  # of those weights, when the outputs were kept
 
-    def __post_init__(self) -> None:
-        for index, weight in enumerate([*self.projections.values(), *self.unembedding]):
-            self._holder._parameters[str(index)] = weight  # type: ignore[assignment]
-        self._fingerprint = self._identify()
-
-    def _identify(self) -> str | None:
-        return fingerprint(self._holder, max(self.heads.values()))
+    def identify(self, vouched: int | None = None) -> int | None:
+        return checksum(self, [*self.projections.values(), *self.unembedding], max(self.heads.values()), vouched)
 
     @property
     def is_stale(self) -> bool:
         """Whether the weights have been changed in place since, as by training."""
-        return self._identify() != self._fingerprint
+        return self.identify() != self.checksum
 
     @property
     def head_size(self) -> int:
@@ -103,13 +98,16 @@ class DirectPath(LogitPath):
 
     def promoter(self, layers: Iterable[int]) -> Promoter:
         path, own = self._path, [layer for layer in layers if layer in self._runner.heads]
-        return Promoter(
+        promoter = Promoter(
             {layer: self._weight(*path.outputs[layer]) for layer in own},
             dict(self._runner.heads),
             path.factors,
             {layer: norm for layer, (_, norm) in path.norms.items()},
             [self._weight(*each) for each in path.unembedding],
         )
+        known = self._runner.remember(f"checksum of layers {own} in {self._runner.weights}", promoter.identify)
+        promoter.checksum = promoter.identify(known)
+        return promoter
 
     def edits(self, layers: Iterable[int], keep: Callable[[int, Tensor], None], written: Written) -> list[Edit]:
         """`keep` is shown each layer's z [b, t, heads, size], and `written` gets the scales. They end the pass."""
