@@ -1,5 +1,6 @@
 """Files are read in blocks, and texts are tokenized in groups. Neither shows in the results."""
 
+import copy
 import csv
 import io
 import itertools
@@ -161,3 +162,21 @@ def test_windows_give_the_texts_before_a_fault(tmp_path):
         assert len(list(itertools.islice(windows, 5))) == 5
         with pytest.raises(error):
             next(windows)
+
+
+def test_texts_get_the_ids_of_a_plain_call_whatever_was_called_before():
+    tokenizer, texts = trained_tokenizer("wordpiece"), ["she left at noon", "ask", "why [SEP] not"]
+    model, expected = build("llama", {"vocab_size": len(tokenizer)}), tokenizer(texts)["input_ids"]
+
+    class Backwards(type(tokenizer)):
+        def __call__(self, texts, **options):
+            return super().__call__(texts[::-1], **options)
+
+    def ids(tokenizer):
+        return [part["input_ids"][0] for part in headscope.Windows(model, texts, 64, tokenizer=tokenizer)]
+
+    for options in ({}, {"padding": True}, {"truncation": True, "max_length": 3}, {"split_special_tokens": True}):
+        tokenizer(texts, **options)
+        assert ids(tokenizer) == expected
+    (backwards := copy.copy(tokenizer)).__class__ = Backwards
+    assert ids(backwards) == expected[::-1]
