@@ -1,14 +1,16 @@
 """A short text that tells a model's weights from other weights, in any process and on any device.
 
-It is a checksum of every row's sum, which reads all the weights, so it is kept until they change. torch counts most
-changes in `_version`, but not those through `.data` or by a fused optimiser. So each call also reads every vector, and
-a few numbers of each head's part of every matrix. What escapes both is an uncounted change to a part of a matrix
-narrower than a head, in a model that has been measured before.
+It is a checksum of every row's sum. That reads all the weights, so each one's sums are kept until it changes. torch
+counts most changes in `_version`, but not those through `.data` or by a fused optimiser. So each call also reads every
+vector, and a few numbers of each head's part of every matrix. What escapes both is an uncounted change to a part of a
+matrix narrower than a head, in a model that has been measured before.
 """
 
+import io
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -20,11 +22,20 @@ from headscope_kernels.linalg import without_autocast
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size; they add exactly in any order
 
 Line = tuple[tuple[int], tuple[int]]  # a sample's size and its stride
+State = tuple[int, int, int]  # what torch tells of a weight: its id, its version and its size
+
+
+class _Read(NamedTuple):
+    """A weight's bits, on the CPU."""
+
+    sample: bytes
+    row_sums: bytes
 
 
 class _Known(NamedTuple):
-    state: list[Any]  # what torch tells of each parameter
-    lines: dict[int, Line | None]  # for each parameter that can be read; None for a vector
+    states: list[State]
+    lines: dict[State, Line | None]  # for each weight that can be read; None for a vector
+    reads: dict[State, _Read]
     samples: Sequence[Tensor] = ()
     checksum: int = 0
 
@@ -41,27 +52,43 @@ def fingerprint(model: nn.Module, heads: int) -> str | None:
 
 def checksum(owner: object, tensors: Iterable[Tensor], heads: int, vouched: int | None = None) -> int | None:
     """It is kept for as long as `owner` lives. A caller that knows it already saves the reading with `vouched`."""
-    weights = {id(weight): weight for weight in tensors}
-    state = [(key, weight.is_inference() or weight._version, weight.numel()) for key, weight in weights.items()]
-    known = _KNOWN.get(owner)
-    if known is None or known.state != state:
-        known = _Known(state, {key: _line(weight, heads) for key, weight in weights.items() if _is_readable(weight)})
+    weights = {(id(x), -1 if x.is_inference() else x._version, x.numel()): x for x in tensors}
+    known = _KNOWN.get(owner) or _Known([], {}, {})
+    if known.states != list(weights):
+        by_dtype = sorted(weights.items(), key=lambda item: str(item[1].dtype))
+        lines = {state: _line(weight, heads) for state, weight in by_dtype if _is_readable(weight)}
+        known = _Known(list(weights), lines, known.reads)
     if not known.lines:
         return None
     with without_autocast(), torch.inference_mode():
-        parts = [weights[key].as_strided(*line) if line else weights[key] for key, line in known.lines.items()]
+        parts = [weights[state].as_strided(*line) if line else weights[state] for state, line in known.lines.items()]
         samples = [_bits(joined) for joined in _joined(parts)]
-        if not _are_equal(samples, known.samples):
-            total = _read(samples, [weights[key] for key in known.lines]) if vouched is None else vouched
-            known = _KNOWN[owner] = known._replace(samples=samples, checksum=total)
-    return known.checksum
-
-
-def _read(samples: list[Tensor], weights: list[Tensor]) -> int:
-    total, bits = 0, (_bits(weight.data) for weight in weights)
-    for joined in (*samples, *_joined(each.sum(-1, dtype=each.dtype).flatten() for each in bits)):
-        total = zlib.crc32(joined.cpu().numpy().data, total)
+        if _are_equal(samples, known.samples):
+            return known.checksum
+        reads = {} if vouched is not None else _read(weights, known.lines, _as_bytes(parts), known.reads)
+    columns = zip(*reads.values(), strict=True)
+    total = zlib.crc32(b"".join(itertools.chain(*columns))) if vouched is None else vouched
+    _KNOWN[owner] = known._replace(reads=reads, samples=samples, checksum=total)
     return total
+
+
+def _read(
+    weights: dict[State, Tensor], states: Iterable[State], sampled: list[bytes], earlier: dict[State, _Read]
+) -> dict[State, _Read]:
+    """Only those that have changed; but all, once any has changed uncounted."""
+    samples = dict(zip(states, sampled, strict=True))
+    kept = {state: earlier[state] for state in samples if state in earlier}
+    if any(read.sample != samples[state] for state, read in kept.items()):
+        kept = {}
+    bits = {state: _bits(weights[state].data) for state in samples if state not in kept}
+    sums = _as_bytes([each.sum(-1, dtype=each.dtype).flatten() for each in bits.values()])
+    kept |= {state: _Read(samples[state], found) for state, found in zip(bits, sums, strict=True)}
+    return {state: kept[state] for state in samples}
+
+
+def _as_bytes(vectors: list[Tensor]) -> list[bytes]:
+    whole = io.BytesIO(b"".join(_bits(joined).cpu().numpy().tobytes() for joined in _joined(vectors)))
+    return [whole.read(vector.nbytes) for vector in vectors]
 
 
 def _gather(model: nn.Module) -> tuple[list[Tensor], list[Any]]:
@@ -106,5 +133,5 @@ def _are_equal(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
 
 
 def _joined(vectors: Iterable[Tensor]) -> Iterator[Tensor]:
-    """One for each device, so that the host waits once for it."""
-    return (torch.cat(list(run)) for _, run in itertools.groupby(vectors, lambda vector: vector.device))
+    """One for each run of a device and a dtype, so that the host seldom waits."""
+    return (torch.cat(list(run)) for _, run in itertools.groupby(vectors, attrgetter("device", "dtype")))

@@ -57,6 +57,7 @@ class Block:
     edit: Edit | None = None
     as_loaded: bool = False
     swaps_weights: bool = False  # then it holds for all threads
+    unedited: str | None = None  # the fingerprint of the weights before it swapped them
     thread: threading.Thread = field(default_factory=threading.current_thread)
     open: bool = True
 

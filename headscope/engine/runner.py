@@ -50,6 +50,8 @@ class Runner:
         self._ruled_out: dict[str, str] = {}
         self._rigs: dict[Route, Rig] = {}
         self.weights = fingerprint(anatomy.model, anatomy.heads or 1)
+        # A few heads' edited weights take the route and the arithmetic of the unedited ones.
+        self._tried = next((block.unedited for block in blocks if block.swaps_weights), self.weights)
         self.anatomy = self.survey.anatomy = anatomy if anatomy.layers else self._with_layers(anatomy)
         self._choose_route(self.vetted(batch.sequences[0]) if batch and batch.sequences else None)
         self.anatomy = dataclasses.replace(self.anatomy, heads=max(self.finding.heads.values(), default=anatomy.heads))
@@ -69,13 +71,13 @@ class Runner:
         self._like, self.finding = like, Finding(Route("unseen"), {})
         if self.anatomy.takes_ids:
             self.finding = self._remember(
-                ("route", self.weights), partial(self.survey.find_route, like, self._ruled_out)
+                ("route", self._tried), partial(self.survey.find_route, like, self._ruled_out)
             )
         self.route = self.finding.route._replace(upcast=False)
         chosen = self._as_loaded or self.finding.autocast or self.anatomy.arithmetic is not self.anatomy.dtype
         if self.finding.route.upcast and not chosen:
             find = partial(self.survey.needs_float32, like, self.finding)
-            self.route = self.route._replace(upcast=self._remember(("float32", self.weights), find))
+            self.route = self.route._replace(upcast=self._remember(("float32", self._tried), find))
 
     def _remember(self, question: Hashable, find: Callable[[], Any]) -> Any:
         form = self._like.form if self._like and (self._like.extras or self._like.source or self._like.media) else None

@@ -124,7 +124,7 @@ class Editor:
 
     @contextmanager
     def edited(self, edits: Edits) -> Iterator[None]:
-        block = Block(_describe(edits), swaps_weights=True)
+        block = Block(_describe(edits), swaps_weights=True, unedited=self._runner.weights)
         with marking(self._runner.anatomy.model, block), uncompiled(), ExitStack() as undo:
             if any(other.thread is not block.thread for other in blocks_in_force(modules_of(self._model))):
                 raise ValueError("another thread is editing this model's weights; give each thread a copy of the model")

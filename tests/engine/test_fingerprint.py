@@ -9,6 +9,7 @@ import torch
 
 import headscope
 from headscope.engine.fingerprint import fingerprint
+from headscope.engine.survey import Survey
 from tiny import HEADS, random_ids, tiny_model
 
 IDS = random_ids(2, 9)
@@ -80,3 +81,25 @@ def test_one_checkpoint_merges_across_processes(tmp_path):
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     here, there = headscope.score_heads(tmp_path / "model"), headscope.load(tmp_path / "scores")
     assert (here + there).info["weights"] == here.info["weights"] == there.info["weights"] is not None
+
+
+def test_only_a_changed_weight_is_read_again(monkeypatch):
+    model, read, total = tiny_model("llama"), [], torch.Tensor.sum
+    fingerprint(model, HEADS)
+    with torch.no_grad():
+        model.lm_head.weight[3, 1] += 1
+    expected = fingerprint(copy.deepcopy(model), HEADS)
+    monkeypatch.setattr(
+        torch.Tensor, "sum", lambda x, *args, **kwargs: read.append(x.shape) or total(x, *args, **kwargs)
+    )
+    assert fingerprint(model, HEADS) == expected
+    assert read == [model.lm_head.weight.shape]
+
+
+def test_swapped_weights_are_told_apart_but_not_verified_again(monkeypatch):
+    model = tiny_model("gpt2")
+    clean = headscope.score_heads(model, IDS).info["weights"]
+    with headscope.shuffle_heads(model, ["1.0", "1.1"], "QK"):
+        monkeypatch.setattr(Survey, "find_route", lambda *_: pytest.fail("it was verified again"))
+        assert headscope.score_heads(model, IDS).info["weights"] != clean
+    assert headscope.score_heads(model, IDS).info["weights"] == clean
