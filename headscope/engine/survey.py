@@ -234,14 +234,15 @@ class Survey:
 
 def _state(anatomy: Anatomy, modules: list[Any]) -> list[Any]:
     """What the answers depend on, other than the values of the weights."""
+    kinds: list[Any] = list(map(type, modules))
     state: list[Any] = [
         anatomy.stack,
         anatomy.device,
-        *(kind.forward for kind in dict.fromkeys(map(type, modules))),
+        *(kind.forward for kind in dict.fromkeys(kinds)),
     ]
     state += [value for value in getattr(anatomy.config, "__dict__", {}).values() if type(value) in PLAIN_TYPES]
     tables, own = list(map(vars, modules)), len(STANDARD_FIELDS)
-    state += (*map(type, modules), *[id(fields.get("forward")) for fields in tables])
+    state += (*kinds, *[id(fields.get("forward")) for fields in tables])
     state += [x for fields in tables for x in [*fields.values()][own:] if type(x) in PLAIN_TYPES]
     return state + [(x.shape, x.dtype) for fields in tables for x in fields["_parameters"].values() if x is not None]
 
