@@ -1,6 +1,7 @@
 // The one parallel loop.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -53,6 +54,16 @@ void parallel_for(int64_t tasks, Threads threads, const Body& body) {
   const Work work = [](void* loop) { (*static_cast<decltype(take_tasks)*>(loop))(); };
   run_together(tasks > 1 ? threads.count : 1, work, &take_tasks);
   if (failure) std::rethrow_exception(failure);
+}
+
+// As parallel_for, but a thread takes up to `most` tasks in a row. That suits short sequences: a model's heads lie side
+// by side in memory, and threads that took turns would fight over it.
+template <class Body>
+void parallel_for_runs(int64_t tasks, int64_t most, Threads threads, const Body& body) {
+  const int64_t run = std::clamp<int64_t>(tasks / (4 * std::max(threads.count, 1)), 1, most);
+  parallel_for(ceil_div(tasks, run), threads, [&](int64_t index) {
+    for (int64_t task = index * run; task < std::min(index * run + run, tasks); ++task) body(task);
+  });
 }
 
 // A task's place in a queue of tasks that parallel_for hands out in the same order, so none waits for one that has not

@@ -51,8 +51,9 @@ size_t backward_scratch_bytes(const Logits& logits, const Backward& backward) {
 template <class Words>
 void load_operand(const Array& array, const QueryBlock& block, int place, Workspace& space, Lanes* lanes,
                   const Panels& panels) {
-  load_lanes<Words>(array, block, 0, array.shape[3], space, lanes);
-  if (Words::kPerWord > 1) stage_rows<Float32Words>(array, block, 0, array.shape[3], space);
+  if (Words::kPerWord > 1) load_lanes<Words>(array, block, 0, array.shape[3], space, lanes, block.width);
+  stage_rows<Float32Words>(array, block, 0, array.shape[3], space);
+  if (Words::kPerWord == 1) rows_to_lanes(space.staging, array.shape[3], lanes, block.width);
   panels.fill<Words>(place, space.staging);
 }
 
@@ -60,14 +61,16 @@ void load_operand(const Array& array, const QueryBlock& block, int place, Worksp
 template <class Words>
 void find_delta(BackwardBlock& block, const Backward& backward, BackwardSpace& space) {
   const int depth = words_for<Words>(backward.v.shape[3]);
-  load_lanes<Words>(backward.out, block.queries, 0, backward.v.shape[3], space.shared, space.out);
-  for (Floats& delta : block.delta) delta = Floats{};
-  for (int first = 0; first < depth; first += kPartWords) {
-    Lanes sums = {};
-    for (int d = first; d < min(first + kPartWords, depth); ++d)
-      UNROLLED_FOR (int v = 0; v < kVectors; ++v)
-        sums[v] = Words::multiply_add(space.out[d][v], block.d_out[d][v], sums[v]);
-    for (int v = 0; v < kVectors; ++v) block.delta[v] += sums[v];
+  load_lanes<Words>(backward.out, block.queries, 0, backward.v.shape[3], space.shared, space.out, block.queries.width);
+  for (int v = 0; v < block.queries.width; ++v) {
+    Floats delta{};
+    for (int first = 0; first < depth; first += kPartWords) {
+      Floats sum{};
+      for (int d = first; d < min(first + kPartWords, depth); ++d)
+        sum = Words::multiply_add(space.out[d][v], block.d_out[d][v], sum);
+      delta += sum;
+    }
+    block.delta[v] = delta;
   }
 }
 
@@ -137,14 +140,14 @@ inline void add_to_bias(const Array& d_bias, const QueryBlock& block, Range keys
 }
 
 // One block on the start of a tile: adds to its dq, and leaves p and ds in its place of the pack's rows.
-template <class Words>
+template <class Words, int Width>
 void differentiate(const Logits& logits, const Backward& backward, int place, Range keys, BackwardSpace& space) {
   BackwardBlock& block = space.blocks[place];
   Lanes* const tile = space.shared.tile;
   const int count = keys.stop - keys.first, padded = round_up(count, kRows);
   const float to_log2 = tile_unit(logits) * kLog2e;
   compute_logits<Words>(logits, block.queries, keys, space.shared, space.capped[0]);
-  for (int v = 0; v < kVectors; ++v) {
+  for (int v = 0; v < kVectors; ++v) {  // lanes with no query get weights of 0
     const Floats shift = block.shift[v], inverse = block.inverse[v];
     const Floats lowest = splat(kLowestExponent);  // also for a NaN: where a row sees it, `inverse` is NaN too
     for (int j = 0; j < padded; j += kRows) {
@@ -162,10 +165,11 @@ void differentiate(const Logits& logits, const Backward& backward, int place, Ra
     Lanes dp[kRows] = {};
     int d = 0;
     for (; d + kPartWords < depth; d += kPartWords)
-      product<Words, kRowWords, 1>(values + d, block.d_out + d, kPartWords,
-                                   [&](int r, int v, Floats sum) { dp[r][v] += sum; });
-    product<Words, kRowWords, 1>(values + d, block.d_out + d, depth - d,
-                                 [&](int r, int v, Floats sum) { tile[j + r][v] *= dp[r][v] + sum - block.delta[v]; });
+      product<Words, kRowWords, 1, Width>(values + d, block.d_out + d, kPartWords,
+                                          [&](int r, int v, Floats sum) { dp[r][v] += sum; });
+    product<Words, kRowWords, 1, Width>(values + d, block.d_out + d, depth - d, [&](int r, int v, Floats sum) {
+      tile[j + r][v] *= dp[r][v] + sum - block.delta[v];
+    });
   }
   if (backward.d_bias.data) add_to_bias(backward.d_bias, block.queries, keys, space.shared);
   if (logits.softcap) {
@@ -181,8 +185,8 @@ void differentiate(const Logits& logits, const Backward& backward, int place, Ra
   Words::pair_rows(tile, count, kVectors);
   Lanes* const dq = block.dq;
   for (int d = 0; d < logits.q.shape[3]; d += kRows)
-    product<Words, 1, kRowWords>(words(space.finite_keys[0]) + d, tile, words_for<Words>(count),
-                                 [&](int r, int v, Floats sum) { dq[d + r][v] += sum; });
+    product<Words, 1, kRowWords, Width>(words(space.finite_keys[0]) + d, tile, words_for<Words>(count),
+                                        [&](int r, int v, Floats sum) { dq[d + r][v] += sum; });
 }
 
 // A masked key has ds = 0, but 0 * NaN is NaN. A row that does see such a key has a NaN of its own by now.
@@ -222,7 +226,9 @@ void run_pack(const Logits& logits, const Backward& backward, BackwardTask task,
       prefetch_rows(backward.dk, task.sequence, task.kv_head, own);
       prefetch_rows(backward.dv, task.sequence, task.kv_head, own);
       const Range keys = visible_part(tile, space.blocks[n].queries);
-      if (!is_empty(keys)) differentiate<Words>(logits, backward, n, keys, space);
+      if (!is_empty(keys))
+        with_width(space.blocks[n].queries.width,
+                   [&](auto width) { differentiate<Words, width()>(logits, backward, n, keys, space); });
       const Range unseen{round_up(keys.stop - keys.first, kRows), padded};
       clear_in_pack<Words>(unseen, n, space.weights);
       clear_in_pack<Words>(unseen, n, space.ds);
@@ -235,7 +241,7 @@ void run_pack(const Logits& logits, const Backward& backward, BackwardTask task,
 
   const int head_size = logits.q.shape[3];
   for (const BackwardBlock* block = space.blocks; block != space.blocks + pack.blocks; ++block) {
-    lanes_to_rows(block->dq, head_size, space.shared.staging);
+    lanes_to_rows(block->dq, head_size, space.shared.staging, block->queries.width);
     for (int lane = 0; lane < kBlockQueries; ++lane)
       if (const int row = words(block->queries.position)[lane]; row >= 0)
         add_row(space.shared.staging[lane], head_size, logits.scale,

@@ -75,13 +75,8 @@ void run_backward(const Logits& logits, const Backward& backward, const std::str
         if (is_first || (column < across && meet(seen[b * down + row], keys)))
           for (int64_t g = 0; g < G; ++g) tasks.push_back({b, g, queries, keys, is_first});
     }
-    // A model's heads lie side by side in memory. In short sequences, threads that took turns would fight over it.
-    const int64_t count = tasks.size(), most = T <= kernel.pack_queries ? G : 1;
-    const int64_t run = std::clamp<int64_t>(count / (4 * std::max(threads.count, 1)), 1, most);
-    parallel_for((count + run - 1) / run, threads, [&](int64_t index) {
-      for (int64_t n = index * run; n < std::min(index * run + run, count); ++n)
-        kernel.backward(logits, backward, tasks[n], thread_scratch(bytes));
-    });
+    parallel_for_runs(tasks.size(), T <= kernel.pack_queries ? G : 1, threads,
+                      [&](int64_t n) { kernel.backward(logits, backward, tasks[n], thread_scratch(bytes)); });
     if (round + 1 < rounds) threads.poll();
   }
 }

@@ -197,7 +197,7 @@ void run_rows(const Logits& logits, Rows rows, const NamedArrays& statistics, Pa
   // those tasks apart in time, so that few of them wait.
   const bool in_turn = pattern.lines.data;
   std::vector<std::atomic<int64_t>> finished(in_turn ? kv_heads : 0);
-  parallel_for(kv_heads * tasks, threads, [&](int64_t index) {
+  parallel_for_runs(kv_heads * tasks, tasks == 1 && T <= kernel.pack_queries ? G : 1, threads, [&](int64_t index) {
     const int64_t head = in_turn ? index % kv_heads : index / tasks, rank = in_turn ? index / kv_heads : index % tasks;
     const Turn turn{in_turn ? &finished[head] : nullptr, rank};
     const int64_t first = (tasks - 1 - rank) * task_blocks;  // late queries see the most keys: they go first

@@ -29,6 +29,7 @@ struct QueryBlock {
   IntLanes first, stop;  // each lane's keys
   IntLanes blocked;      // each lane's bits of Logits::blocked_rows
   int32_t any_blocked;   // their union
+  int width;             // the vectors up to the last query; products and transposes skip the others
   Range any_lane;        // the keys that some lane sees
   Range all_lanes;       // the keys that every lane sees, which need no mask
   int64_t sequence, head;
@@ -64,20 +65,26 @@ inline void set_keys(QueryBlock& block, const Logits& logits, Range within) {
 
 // Loads `count` values, from column `first` on, of each of the block's rows of q or of the bias, into space.staging.
 template <class Words>
-void stage_rows(const Array& array, const QueryBlock& block, int first, int count, Workspace& space) {
-  for (int lane = 0; lane < kBlockQueries; ++lane) {
+void stage_rows(const Array array, const QueryBlock& block, int first, int count, Workspace& space,
+                int width = kVectors) {
+  const bool plain = is_plain(array, count);
+  const int64_t sequence = block.sequence, head = block.head;
+  for (int lane = 0; lane < width * kLanes; ++lane) {
     const int position = words(block.position)[lane];
     if (position < 0)
       clear(space.staging[lane], vectors_for(words_for<Words>(count)));
+    else if (plain)
+      copy_row(&at<float>(array, sequence, head, position, first), count, space.staging[lane]);
     else
-      Words::load(array, &at<char>(array, block.sequence, block.head, position, first), count, space.staging[lane]);
+      Words::load(array, &at<char>(array, sequence, head, position, first), count, space.staging[lane]);
   }
 }
 
 template <class Words>
-void load_lanes(const Array& array, const QueryBlock& block, int first, int count, Workspace& space, Lanes* lanes) {
-  stage_rows<Words>(array, block, first, count, space);
-  rows_to_lanes(space.staging, words_for<Words>(count), lanes);
+void load_lanes(const Array& array, const QueryBlock& block, int first, int count, Workspace& space, Lanes* lanes,
+                int width = kVectors) {
+  stage_rows<Words>(array, block, first, count, space, width);
+  rows_to_lanes(space.staging, words_for<Words>(count), lanes, width);
 }
 
 // Their rows of q are read when they are first needed.
@@ -87,11 +94,13 @@ void choose_queries(QueryBlock& block, const Logits& logits, int64_t sequence, i
   block.sequence = sequence;
   block.head = head;
   block.any_blocked = 0;
+  block.width = 1;
   for (int lane = 0; lane < kBlockQueries; ++lane) {
     const int position = position_of(lane);
     const bool real =
         position >= 0 && position < logits.q.shape[2] && !is_empty(keys_of_row(logits, sequence, position));
     words(block.position)[lane] = real ? position : -1;
+    if (real) block.width = lane / kLanes + 1;
     block.any_blocked |= words(block.blocked)[lane] =
         real && logits.blocked_rows.data ? at<int32_t>(logits.blocked_rows, sequence, head, position) : 0;
   }
@@ -112,20 +121,25 @@ inline int32_t blocking_bits(const Logits& logits, const QueryBlock& block, int 
 // `capped`, if given, receives the soft cap's results, from which the backward pass takes its slope.
 template <class Words>
 void compute_logits(const Logits& logits, QueryBlock& block, Range keys, Workspace& space, Floats* capped = nullptr) {
-  if (!block.loaded) load_lanes<Words>(logits.q, block, 0, logits.q.shape[3], space, block.q);
+  if (!block.loaded) load_lanes<Words>(logits.q, block, 0, logits.q.shape[3], space, block.q, block.width);
   block.loaded = true;
   constexpr int kChunk = 16 * Words::kPerWord;  // short partial sums round less, which matters most in float32
   const int count = keys.stop - keys.first, padded = round_up(count, kRows);
   const int depth = words_for<Words>(logits.q.shape[3]);
   Lanes* const tile = space.tile;
   const Lanes* const q = block.q;
-  for (int j = 0; j < padded; j += kRows) {
-    const float* rows = words(space.keys[j]);
-    const int first = (depth - 1) % kChunk + 1;  // the others are whole, so their loop has a known length
-    product<Words, kRowWords, 1>(rows, q, first, [&](int r, int v, Floats sum) { tile[j + r][v] = sum; });
-    for (int d = first; d < depth; d += kChunk)
-      product<Words, kRowWords, 1>(rows + d, q + d, kChunk, [&](int r, int v, Floats sum) { tile[j + r][v] += sum; });
-  }
+  with_width(block.width, [&](auto width) INLINED {
+    constexpr int kWidth = width;
+    for (int j = 0; j < padded; j += kRows) {
+      const float* rows = words(space.keys[j]);
+      const int first = (depth - 1) % kChunk + 1;  // the others are whole, so their loop has a known length
+      product<Words, kRowWords, 1, kWidth>(rows, q, first, [&](int r, int v, Floats sum) { tile[j + r][v] = sum; });
+      for (int d = first; d < depth; d += kChunk)
+        product<Words, kRowWords, 1, kWidth>(rows + d, q + d, kChunk,
+                                             [&](int r, int v, Floats sum) { tile[j + r][v] += sum; });
+      UNROLLED_FOR (int r = 0; r < kRows; ++r) clear(tile[j + r] + kWidth, kVectors - kWidth);
+    }
+  });
   Floats* const flat = tile[0];
   if (logits.softcap) {
     const float cap = logits.softcap / logits.scale, inverse_cap = logits.scale / logits.softcap;

@@ -90,14 +90,7 @@ class Panels {
     for (int first = 0, width; first < vectors_for(size_); first += width, strip += kPackQueries) {
       const int left = vectors_for(size_) - first;
       width = kVectors == 3 && left == 4 ? 2 : min(left, kVectors);
-      if (width == kVectors)
-        visit(strip, first, std::integral_constant<int, kVectors>());
-      else if (width == 3)
-        visit(strip, first, std::integral_constant<int, min(3, kVectors)>());
-      else if (width == 2)
-        visit(strip, first, std::integral_constant<int, 2>());
-      else
-        visit(strip, first, std::integral_constant<int, 1>());
+      with_width(width, [&](auto constant) INLINED { visit(strip, first, constant); });
     }
   }
 

@@ -68,12 +68,10 @@ inline void store_output(RowState& state, int first_row, const Logits& logits, c
   DoubleLanes total;
   Lanes shift, inverse;
   find_denominators(state, logits, total);
-  for (int v = 0; v < kVectors; ++v) {
-    shift[v] = shift_for(state.m[v]);
-    inverse[v] = narrow(1 / total[v]);
+  for (int v = 0; v < kVectors; ++v) shift[v] = shift_for(state.m[v]), inverse[v] = narrow(1 / total[v]);
+  for (int v = 0; v < state.queries.width; ++v)
     for (int d = 0; d < value_size; ++d) state.acc[d][v] *= inverse[v];
-  }
-  lanes_to_rows(state.acc, value_size, space.staging);
+  lanes_to_rows(state.acc, value_size, space.staging, state.queries.width);
   for_each_row(state, first_row, logits, [&](int row, int lane, bool real) {
     if (rows.normaliser.data) {
       at<float>(rows.normaliser, sequence, head, row, 0) = words(shift)[lane];

@@ -151,9 +151,13 @@ void sweep(const Logits& logits, const Rows& rows, const Pattern& pattern, RowsT
       if (state->silent) continue;
       Words::pair_rows(space.tile, keys.stop - keys.first, kVectors);
       Lanes* const acc = state->acc;
-      for (int d = 0; d < value_size; d += kRows)
-        product<Words, 1, kRowWords>(words(space.values[0]) + d, space.tile, words_for<Words>(keys.stop - keys.first),
-                                     [&](int r, int v, Floats sum) { acc[d + r][v] = acc[d + r][v] * alpha[v] + sum; });
+      const int depth = words_for<Words>(keys.stop - keys.first);
+      with_width(state->queries.width, [&](auto width) INLINED {
+        for (int d = 0; d < value_size; d += kRows)
+          product<Words, 1, kRowWords, width()>(
+              words(space.values[0]) + d, space.tile, depth,
+              [&](int r, int v, Floats sum) { acc[d + r][v] = acc[d + r][v] * alpha[v] + sum; });
+      });
       if (bad_keys) spoil_rows_that_see(bad_keys, tile.first, logits, *state, value_size);
     }
   });

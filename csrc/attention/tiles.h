@@ -77,17 +77,23 @@ constexpr int words_for(int64_t values) {
   return (values + Words::kPerWord - 1) / Words::kPerWord;
 }
 
+// Most models' rows: loading them is a plain copy.
+HEADSCOPE_INLINE bool is_plain(const Array& array, int size) {
+  return array.dtype == Dtype::float32 && array.stride[3] == 4 && size % kLanes == 0;
+}
+
+HEADSCOPE_INLINE void copy_row(const float* from, int size, Floats* row) {
+#pragma GCC unroll 4
+  for (int i = 0; i < size / kLanes; ++i) row[i] = in_order(load_part(from + i * kLanes, kLanes));
+}
+
 // Rows `keys` of k or v, then zero rows up to a multiple of kRows.
 template <class Words>
 void load_rows(const Array array, int64_t sequence, int64_t head, Range keys, Row* rows) {
   const int count = keys.stop - keys.first, size = array.shape[3];
-  if (array.dtype == Dtype::float32 && array.stride[3] == 4 && size % kLanes == 0) {  // most models: a plain copy
-    for (int j = 0; j < count; ++j) {
-      const float* const from = &at<float>(array, sequence, head, keys.first + j);
-#pragma GCC unroll 4
-      for (int i = 0; i < size / kLanes; ++i) rows[j][i] = in_order(load_part(from + i * kLanes, kLanes));
-    }
-  } else
+  if (is_plain(array, size))
+    for (int j = 0; j < count; ++j) copy_row(&at<float>(array, sequence, head, keys.first + j), size, rows[j]);
+  else
     for (int j = 0; j < count; ++j) Words::load(array, &at<char>(array, sequence, head, keys.first + j), size, rows[j]);
   for (int j = count; j < round_up(count, kRows); ++j) clear(rows[j], vectors_for(words_for<Words>(size)));
 }
@@ -99,15 +105,15 @@ HEADSCOPE_INLINE void prefetch_rows(const Array& array, int64_t sequence, int64_
   for (int key = keys.first; key < keys.stop; ++key) prefetch(&at<char>(array, sequence, head, key), bytes);
 }
 
-// Turns one row per query into one Lanes per word, and back.
-inline void rows_to_lanes(const Row* rows, int word_count, Lanes* lanes) {
-  for (int v = 0; v < kVectors; ++v)
+// Turns one row per query into one Lanes per word, and back, for the first `width` vectors of queries.
+inline void rows_to_lanes(const Row* rows, int word_count, Lanes* lanes, int width = kVectors) {
+  for (int v = 0; v < width; ++v)
     for (int i = 0; i < vectors_for(word_count); ++i)
       transpose(&rows[v * kLanes][i], kRowVectors, &lanes[i * kLanes][v], kVectors);
 }
 
-inline void lanes_to_rows(const Lanes* lanes, int word_count, Row* rows) {
-  for (int v = 0; v < kVectors; ++v)
+inline void lanes_to_rows(const Lanes* lanes, int word_count, Row* rows, int width = kVectors) {
+  for (int v = 0; v < width; ++v)
     for (int i = 0; i < vectors_for(word_count); ++i)
       transpose(&lanes[i * kLanes][v], kVectors, &rows[v * kLanes][i], kRowVectors);
 }
@@ -118,6 +124,14 @@ inline void store_row(const float* __restrict row, int count, Dtype dtype, char*
     for (int i = 0; i < count; ++i) reinterpret_cast<float*>(to)[i] = row[i];
   else
     for (int i = 0; i < count; ++i) reinterpret_cast<uint16_t*>(to)[i] = to_bfloat16(row[i]);
+}
+
+// visit(width as a constant), for a width of 1 to kVectors.
+template <int Width = kVectors, class Visit>
+HEADSCOPE_INLINE void with_width(int width, Visit visit) {
+  if constexpr (Width > 1)
+    if (width < Width) return with_width<Width - 1>(width, visit);
+  visit(std::integral_constant<int, Width>());
 }
 
 // finish(r, v, sum over n < depth of scalars[r * RowStep + n * DepthStep] * lanes[n][v]), for r < kRows, v < Width.

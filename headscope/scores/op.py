@@ -20,6 +20,12 @@ from headscope_kernels.attention.autograd import attend, register_op, save_for_g
 from headscope_kernels.attention.masks import key_ranges, mask_as_bias
 from headscope_kernels.attention.problem import allocate_output, check_operands
 
+_DEFAULT_SCORES = {
+    (has_tokens, cross): choose_scores(None, [], has_tokens=has_tokens, cross=cross)
+    for has_tokens in (False, True)
+    for cross in (False, True)
+}
+
 
 def attention(
     q: Tensor,
@@ -108,7 +114,10 @@ def attention(
     ]
     key_sets = {name: span for name, span in own_spans.items() if span.dtype is torch.bool}
     ranges = {name: span for name, span in own_spans.items() if name not in key_sets}
-    names = choose_scores(scores, [*own_targets, *own_spans], has_tokens=tokens is not None, cross=cross)
+    if scores is None and not (own_targets or own_spans):
+        names = _DEFAULT_SCORES[tokens is not None, cross]
+    else:
+        names = choose_scores(scores, [*own_targets, *own_spans], has_tokens=tokens is not None, cross=cross)
     if bias is not None:
         bias = _bias(bias, q, keys)
     if sinks is not None:

@@ -21,7 +21,7 @@ def find_copies(tokens: Tensor) -> Copies:
     """For int64 tokens [B, T]."""
     if not tokens.is_cpu:
         return reference_copies(tokens)
-    latest, labels = (torch.empty_like(tokens, dtype=torch.int32) for _ in range(2))
+    latest, labels = torch.empty_like(tokens, dtype=torch.int32), torch.empty_like(tokens, dtype=torch.int32)
     C.copies(buffer(tokens), buffer(latest), buffer(labels), NO_COPY, torch.get_num_threads())
     return Copies(latest, labels)
 

@@ -26,25 +26,18 @@ def attend(
     measured = allocate(request, q.shape[:3], logits.k.shape[2], q.device)
     # The kernel writes float32 or bfloat16; torch rounds to float16.
     out = None if v is None else allocate_output(q, v, torch.float32 if q.dtype is torch.float16 else q.dtype)
-    shared = logit_arguments(logits) | {"first_query": request.first_query, "exclude_first": request.exclude_first}
+    shared = logit_arguments(logits)
+    shared["first_query"], shared["exclude_first"] = request.first_query, request.exclude_first
     patterns = list(map(_pattern_arguments, request.patterns, measured.patterns))
+    arguments = shared | patterns[0] if patterns else shared
     table = measured.table.numpy()
-    statistics: dict[str, Any] = {}
     for name, part in measured.layout.items():
-        is_mass = isinstance(part, slice)
-        statistics |= (
-            {name: buffer(getattr(request, name)), f"{name}_mass": table[part]} if is_mass else {name: table[part]}
-        )
-    C.attention_rows(
-        **shared,
-        **(patterns[0] if patterns else {}),
-        **statistics,
-        v=buffer(v),
-        out=buffer(out),
-        ablated=buffer(ablated),
-        argmax=buffer(measured.argmax),
-        normaliser=buffer(measured.normaliser),
-    )
+        if type(part) is slice:
+            arguments[name], arguments[name + "_mass"] = buffer(getattr(request, name)), table[part]
+        else:
+            arguments[name] = table[part]
+    rest = {"v": v, "out": out, "ablated": ablated, "argmax": measured.argmax, "normaliser": measured.normaliser}
+    C.attention_rows(**arguments, **buffers(rest))
     for pattern in patterns[1:]:  # a pass makes one
         C.attention_rows(**shared, **pattern)
     return out.half() if out is not None and q.dtype is torch.float16 else out, measured
@@ -82,4 +75,8 @@ def _pattern_arguments(asked: PatternRequest, pattern: Pattern) -> dict[str, Any
         "weights": pattern.weights,
         "keys": pattern.keys,
     }
-    return {name: buffer(tensor) for name, tensor in tensors.items()}
+    return buffers(tensors)
+
+
+def buffers(tensors: dict[str, Tensor | None]) -> dict[str, Any]:
+    return {name: buffer(tensor) for name, tensor in tensors.items() if tensor is not None}
