@@ -11,6 +11,7 @@ from torch.utils.dlpack import to_dlpack
 
 C: Any = importlib.import_module("headscope_kernels._C")
 INSTRUCTION_SETS: tuple[str, ...] = tuple(C.instruction_sets())  # those that this processor runs, best first
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 def find_openmp() -> int:
@@ -37,6 +38,8 @@ def buffer(tensor: torch.Tensor | None, *, aligned: bool = True) -> object:
     """A CPU tensor's memory, as a DLPack capsule."""
     if tensor is None:
         return None
+    if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:  # it may have no memory, or other values than that
+        raise TypeError(f"the C++ kernels read plain tensors, not a {type(tensor).__name__}")
     # Weights mapped from a file may start at any byte, and the imaginary part of a conjugate is negated only on use.
     if (aligned and tensor.data_ptr() % tensor.itemsize) or tensor.is_neg():
         tensor = tensor.clone()

@@ -9,10 +9,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
 import headscope
 from headscope_kernels.attention.copies import NO_COPY, find_copies, reference_copies
-from headscope_kernels.extension import INSTRUCTION_SETS, C
+from headscope_kernels.extension import INSTRUCTION_SETS, C, buffer
 
 
 def floats(*shape):
@@ -146,3 +147,8 @@ def test_copies_of_ids_of_any_size(find, ids):
 def test_bad_copies_arguments_raise():
     with pytest.raises(ValueError, match="latest has shape"):
         C.copies(np.zeros((2, 5), np.int64), ints(2, 4), ints(2, 5), -1, 1)
+
+
+def test_a_tensor_with_no_memory_is_refused():
+    with pytest.raises(TypeError, match="plain tensors, not a FakeTensor"):
+        buffer(FakeTensorMode().from_tensor(torch.ones(4, 3)[1:]))
