@@ -16,11 +16,13 @@ from headscope.core.devices import cpu_by_default
 from headscope.core.result import Result, frame, leading_axes
 from headscope.core.types import Integers, Labels, Numbers
 from headscope.version import __version__
+from headscope_kernels.linear.libraries import our_linear
 
 if TYPE_CHECKING:
     import pandas
 
 _DISTANCES_AT_ONCE = 2**22
+_SCREEN_FROM = 200  # points; with fewer, float64 alone is as quick
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +81,7 @@ def knn_decodability(
     counts = Counter(names)
     number_of = {name: number for number, name in enumerate(counts)}
     classes = torch.tensor([number_of[name] for name in names])
-    groups = torch.arange(len(names)) if groups is None else integers("groups", groups).cpu()
+    groups = None if groups is None else integers("groups", groups).cpu()
     _check_votes(classes, groups, neighbours)
     credit = torch.empty(points.shape[:-1])
     for row, cloud in zip(credit.view(-1, len(names)), points.reshape(-1, *points.shape[-2:]), strict=True):
@@ -93,48 +95,78 @@ def knn_decodability(
     return Decodability(credit.mean(-1), per_label, chance, info, stderr=_stderr(credit, groups))
 
 
-def _stderr(credit: Tensor, groups: Tensor) -> Tensor:
+def _stderr(credit: Tensor, groups: Tensor | None) -> Tensor:
     """Of the mean of credit [..., points], with the groups as the independent units."""
+    if groups is None:
+        return credit.std(-1) / credit.shape[-1] ** 0.5
     names, group_of = groups.unique(return_inverse=True)
     count, centred = len(names), credit - credit.mean(-1, keepdim=True)
     residuals = credit.new_zeros(*credit.shape[:-1], count).index_add_(-1, group_of, centred)
     return torch.linalg.vector_norm(residuals, dim=-1) * ((count / (count - 1)) ** 0.5 / len(groups))
 
 
-def _nearest(cloud: Tensor, groups: Tensor, count: int) -> Tensor:
+def _nearest(cloud: Tensor, groups: Tensor | None, count: int) -> Tensor:
     """Indices [points, count] of each point's nearest in other groups."""
-    cloud = cloud.double()
-    cloud = cloud - cloud.mean(0)  # residual states share a large offset, which would cancel below
-    norms = cloud.square().sum(1)
-    generator = torch.Generator().manual_seed(0)
-    found = []
-    for rows in torch.arange(len(cloud)).split(max(1, _DISTANCES_AT_ONCE // len(cloud))):
-        squares = torch.addmm(norms, cloud[rows], cloud.T, alpha=-2).add_(norms[rows, None])
-        squares.masked_fill_(groups[rows, None] == groups, torch.inf)
-        least, nearest = squares.topk(count + 1, largest=False)
+    cloud = cloud.to(torch.float64, copy=True)
+    cloud -= cloud.mean(0)  # residual states share a large offset, which would cancel below
+    norms = torch.linalg.vector_norm(cloud, dim=1).square()
+    generator, step = torch.Generator().manual_seed(0), max(1, _DISTANCES_AT_ONCE // len(cloud))
+    found, doubtful = _screen(cloud, norms, groups, count, step)
+    for rows in doubtful.split(step):
+        squares = torch.addmm(norms, cloud.index_select(0, rows), cloud.T, alpha=-2).add_(norms[rows, None])
+        least, nearest = _hide_own(squares, rows, groups).topk(count + 1, largest=False)
         edge = least[:, -2:-1]
         rounding = 1e-13 * (norms[rows, None] + edge)
         tied = (least[:, -1:] <= edge + rounding)[:, 0]  # the first point left out is as near as the last one in
-        squares, edge, rounding = squares[tied], edge[tied], rounding[tied]
-        order = torch.rand(squares.shape, generator=generator)  # decides only among the points on the edge
-        order.masked_fill_(squares < edge - rounding, -1).masked_fill_(squares > edge + rounding, 2)
-        nearest[tied, :-1] = order.topk(count, largest=False).indices
-        found.append(nearest[:, :-1])
-    return torch.cat(found)
+        if tied.any():
+            squares, edge, rounding = squares[tied], edge[tied], rounding[tied]
+            order = torch.rand(squares.shape, generator=generator)  # decides only among the points on the edge
+            order.masked_fill_(squares < edge - rounding, -1).masked_fill_(squares > edge + rounding, 2)
+            nearest[tied, :-1] = order.topk(count, largest=False).indices
+        found[rows] = nearest[:, :-1]
+    return found
 
 
-def _check_votes(classes: Tensor, groups: Tensor, neighbours: int) -> None:
+def _screen(cloud: Tensor, norms: Tensor, groups: Tensor | None, count: int, step: int) -> tuple[Tensor, Tensor]:
+    """As `_nearest`, in float32; and the points for which rounding could have changed the choice.
+
+    |a|^2 + |b|^2 - 2 a.b is out by less than the margins of a and b together. They count the roundings in `our_linear`,
+    which sums up to 256 products at a time and then adds those sums.
+    """
+    found = torch.empty(len(cloud), count, dtype=torch.int64)
+    if len(cloud) < _SCREEN_FROM or not 1e-20 < norms.max() < 1e30:  # or the squares might leave float32's range
+        return found, torch.arange(len(cloud))
+    width = cloud.shape[1]
+    rounding = (min(width, 256) + width / 128 + 8) * torch.finfo(torch.float32).eps
+    cloud, doubtful = cloud.float().contiguous(), []
+    margins = rounding * norms + 1e-32  # a product that is too small for float32 is lost
+    lowered = ((norms - margins) / 2).float()
+    for rows in torch.arange(len(cloud)).split(step):
+        # Half the least that the squared distance can be, but for the row's own norm.
+        bounds = _hide_own(our_linear(cloud.index_select(0, rows).neg_(), cloud, lowered), rows, groups)
+        least, nearest = bounds.topk(count + 1, largest=False)
+        found[rows] = nearest[:, :-1]
+        most = (least[:, :-1] + margins[nearest[:, :-1]]).amax(1) + margins[rows]
+        doubtful.append(rows[most >= least[:, -1]])
+    return found, torch.cat(doubtful)
+
+
+def _hide_own(distances: Tensor, rows: Tensor, groups: Tensor | None) -> Tensor:
+    """Puts each of these points infinitely far from itself, and from its group."""
+    if groups is None:
+        return distances.scatter_(1, rows[:, None], torch.inf)
+    return distances.masked_fill_(groups[rows, None] == groups, torch.inf)
+
+
+def _check_votes(classes: Tensor, groups: Tensor | None, neighbours: int) -> None:
     """Refuses a vote that many points could lose however well they stand apart."""
-    if groups.shape != classes.shape:
+    if groups is not None and groups.shape != classes.shape:
         raise ValueError(f"groups must hold one integer for each of the {len(classes)} points")
-
-    def sizes(keys: Tensor) -> Tensor:  # for each point, how many have its key
-        _, index, counts = keys.unique(return_inverse=True, return_counts=True)
-        return counts[index]
-
-    both = groups.unique(return_inverse=True)[1] * len(classes) + classes
-    allies = int((sizes(classes) - sizes(both)).sort().values[len(classes) // 10])  # a few may be rare
-    most = min(2 * allies - 1, len(groups) - int(sizes(groups).max()))
+    labels = classes.tolist()
+    pairs = list(zip(labels, range(len(labels)) if groups is None else groups.tolist(), strict=True))
+    with_label, in_group, with_both = Counter(labels), Counter(group for _, group in pairs), Counter(pairs)
+    allies = sorted(with_label[pair[0]] - with_both[pair] for pair in pairs)[len(labels) // 10]  # a few may be rare
+    most = min(2 * allies - 1, len(labels) - max(in_group.values()))
     if neighbours > most:
         hint = f"pass more of each, or neighbours={most} or fewer" if most > 0 else "pass more of each"
         raise ValueError(f"some labels have too few prompts for a majority among {neighbours} neighbours; {hint}")
@@ -154,5 +186,5 @@ def _check(points: Tensor, labels: list[Any], neighbours: int) -> None:
         raise TypeError("labels must be one string or integer for each point, or a 1-D tensor of them")
     if len(set(labels)) < 2:
         raise ValueError(f"every point has the label {labels[0]!r}; decodability needs at least two labels")
-    if not points.isfinite().all():
+    if not (points.sum().isfinite() or points.isfinite().all()):  # the sum is much quicker, but may overflow
         raise ValueError("the states hold NaN or infinity; leave those points out")

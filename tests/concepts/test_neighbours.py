@@ -61,3 +61,21 @@ def test_points_of_one_group_do_not_vote_for_each_other():
     states, labels = torch.randn(100, 8, generator=torch.manual_seed(0))[groups], groups % 2
     assert knn_decodability(states, labels, neighbours=3).overall == 1
     assert knn_decodability(states, labels, neighbours=3, groups=groups).overall == pytest.approx(0.5, abs=0.12)
+
+
+@pytest.mark.parametrize("groups", [None, torch.arange(300) // 3])
+@pytest.mark.parametrize("kind", ["plain", "tight clusters", "outlier", "lattice", "tiny", "huge"])
+def test_screening_in_float32_changes_no_neighbour(kind, groups, monkeypatch):
+    monkeypatch.setattr(neighbours, "_DISTANCES_AT_ONCE", 40_000)
+    noise = torch.randn(300, 270, dtype=torch.float64, generator=torch.manual_seed(0))
+    cloud = {
+        "plain": noise,
+        "tight clusters": noise[torch.arange(300) % 4] + noise * torch.logspace(-5, 0, 300)[:, None],
+        "outlier": torch.cat([noise[:1] * 1e6, noise[1:]]),
+        "lattice": noise[:, :5].round(),
+        "tiny": noise * 1e-25,
+        "huge": noise * 1e25,
+    }[kind]
+    screened = neighbours._nearest(cloud, groups, 5)
+    monkeypatch.setattr(neighbours, "_SCREEN_FROM", 1000)
+    assert torch.equal(screened.sort().values, neighbours._nearest(cloud, groups, 5).sort().values)
