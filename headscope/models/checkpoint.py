@@ -85,21 +85,30 @@ def module_in_use(module: Any) -> nn.Module:
 def model_tensors(model: nn.Module, watch: bool) -> Tensors:
     """The tensors that the model holds now, uncopied, with active LoRA adapters added in and tuned norms in place."""
 
-    def held_by(module: nn.Module, prefix: str) -> Tensors:
-        held: list[tuple[str, Tensor]] = [*module.named_parameters(prefix, remove_duplicate=False)]
-        held += module.named_buffers(prefix, remove_duplicate=False)
-        return {plain_name(name): _reader(name, tensor, watch) for name, tensor in held}
-
-    tensors = held_by(model, "")
-    for name, module in model.named_modules():
+    tensors: Tensors = {}
+    modules = list(model.named_modules(remove_duplicate=False))
+    for name, module in modules:
+        tensors |= _own_tensors(name, module, watch)
+    for name, module in modules:
+        if not module._modules:
+            continue
         if (in_use := module_in_use(module)) is not module:
-            tensors |= held_by(in_use, name)
+            for inner_name, inner in in_use.named_modules(prefix=name, remove_duplicate=False):
+                tensors |= _own_tensors(inner_name, inner, watch)
         if _is_plain_lora(module):
             name = plain_name(name)
             tensors = {key: read for key, read in tensors.items() if not key.startswith(f"{name}.lora_")}
             if not (module.merged or module.disable_adapters):
                 tensors[f"{name}.weight"] = _with_lora(tensors[f"{name}.weight"], module)
     return tensors
+
+
+def _own_tensors(name: str, module: nn.Module, watch: bool) -> Tensors:
+    if not (module._parameters or module._buffers):
+        return {}
+    prefix, plain = (f"{name}.", f"{plain_name(name)}.") if name else ("", "")
+    held = (*module._parameters.items(), *module._buffers.items())
+    return {plain + key: _reader(prefix + key, tensor, watch) for key, tensor in held if tensor is not None}
 
 
 def _reader(name: str, tensor: Tensor, watch: bool) -> Callable[[], Tensor]:
@@ -109,20 +118,25 @@ def _reader(name: str, tensor: Tensor, watch: bool) -> Callable[[], Tensor]:
     if not watch:
         return lambda: tensor
 
-    def state() -> tuple[int | None, Tensor]:
-        """Fused optimisers change a tensor without counting up its version, so some of its bits are kept too."""
-        sampled = plain and tensor.dim() == 2 and tensor.layout is torch.strided and not tensor.is_meta
-        sample = tensor.diagonal()[:64].clone(memory_format=torch.contiguous_format) if sampled else torch.empty(0)
-        return None if tensor.is_inference() else tensor._version, sample.view(torch.uint8)
+    # Fused optimisers change a tensor without counting up its version, so some of its bits are kept too.
+    version, live, kept = None if tensor.is_inference() else tensor._version, None, None
+    if plain and tensor.dim() == 2 and tensor.layout is torch.strided and not tensor.is_meta:
+        live = tensor.as_strided((min(*tensor.shape, 64),), (sum(tensor.stride()),))  # the start of the diagonal
+        kept = live.clone()
+    return functools.partial(_unchanged, name, tensor, version, live, kept)
 
-    version, sample = state()
 
-    def read() -> Tensor:
-        if (now := state())[0] != version or not torch.equal(now[1], sample):
-            raise ValueError(f"{name} has changed since head_weights was called; call it again")
-        return tensor
+def _unchanged(name: str, tensor: Tensor, version: int | None, live: Tensor | None, kept: Tensor | None) -> Tensor:
+    is_same = version is None or tensor._version == version
+    if is_same and live is not None and kept is not None:
+        is_same = torch.equal(_bits(live), _bits(kept))
+    if not is_same:
+        raise ValueError(f"{name} has changed since head_weights was called; call it again")
+    return tensor
 
-    return read
+
+def _bits(vector: Tensor) -> Tensor:
+    return vector[:, None].view(torch.uint8)
 
 
 def _is_plain_lora(module: nn.Module) -> bool:

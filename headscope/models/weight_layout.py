@@ -53,7 +53,7 @@ class Part(NamedTuple):
 
     @property
     def heads(self) -> int:
-        return len(self.paths[0][-1].columns)
+        return self.paths[0][-1].columns.shape[0]
 
     @property
     def size(self) -> int:
@@ -106,7 +106,11 @@ class Layout:
 
     def size(self, part: str) -> int:
         """The largest of any layer."""
-        return max(layer.parts["V" if part == "O" else part].size for layer in self.attention.values())
+        return self._sizes["V" if part == "O" else part]
+
+    @cached
+    def _sizes(self) -> dict[str, int]:
+        return {part: max(layer.parts[part].size for layer in self.attention.values()) for part in "QKV"}
 
     def tensor(self, name: str) -> Tensor:
         """In its stored dtype."""
@@ -157,9 +161,9 @@ class Layout:
 
 def take(rows: Tensor, index: Tensor) -> Tensor:
     """rows[index], as a view where the index counts upwards in ones."""
-    first, count = int(index.flatten()[0]), index.numel()
-    if torch.equal(index.flatten(), torch.arange(first, first + count, device="cpu")):
-        return rows[first : first + count].unflatten(0, index.shape)
+    flat = index.numpy().ravel()
+    if (flat[1:] - flat[:-1] == 1).all():
+        return rows.narrow(0, int(flat[0]), len(flat)).view(*index.shape, *rows.shape[1:])
     return select(rows, [index])
 
 

@@ -65,22 +65,22 @@ class HeadWeights:
     @property
     def W_Q(self) -> Tensor:
         """The query weights, [layers, heads, d_model, d_head]. `matrix("Q", layer)` reads just one layer."""
-        return stack_layers(self.layers, partial(self.matrix, "Q"))
+        return stack_layers(self.layers, partial(self._view, "Q"))
 
     @property
     def W_K(self) -> Tensor:
         """The key weights, [layers, heads, d_model, d_head]. `matrix("K", layer)` reads just one layer."""
-        return stack_layers(self.layers, partial(self.matrix, "K"))
+        return stack_layers(self.layers, partial(self._view, "K"))
 
     @property
     def W_V(self) -> Tensor:
         """The value weights, [layers, heads, d_model, d_value]. `matrix("V", layer)` reads just one layer."""
-        return stack_layers(self.layers, partial(self.matrix, "V"))
+        return stack_layers(self.layers, partial(self._view, "V"))
 
     @property
     def W_O(self) -> Tensor:
         """The output weights, [layers, heads, d_value, d_model]. `matrix("O", layer)` reads just one layer."""
-        return stack_layers(self.layers, partial(self.matrix, "O"))
+        return stack_layers(self.layers, partial(self._view, "O"))
 
     @property
     def b_Q(self) -> Tensor:
@@ -142,8 +142,7 @@ class HeadWeights:
             [heads, d_model, d_head] for "Q" and "K", [heads, d_model, d_value] for "V", and [heads, d_value, d_model]
             for "O".
         """
-        rows = self._per_head(self.source.rows(part, self._check(part, layer))).clone()
-        return rows if part == "O" else rows.mT
+        return self._view(part, self._check(part, layer)).clone()
 
     @cpu_by_default
     def bias(self, part: str, layer: int) -> Tensor:
@@ -203,6 +202,12 @@ class HeadWeights:
         if not -self.layers <= operator.index(layer) < self.layers:
             raise ValueError(f"unknown layer {layer}: the model has layers 0 to {self.layers - 1}")
         return operator.index(layer) % self.layers
+
+    @cpu_by_default
+    def _view(self, part: str, layer: int) -> Tensor:
+        """As `matrix`, but it may share memory with the model."""
+        rows = self._per_head(self.source.rows(part, layer))
+        return rows if part == "O" else rows.mT
 
     def _per_head(self, tensor: Tensor) -> Tensor:
         return tensor if len(tensor) == self.heads else tensor.repeat_interleave(self.heads // len(tensor), dim=0)

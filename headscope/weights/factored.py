@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
@@ -178,13 +179,17 @@ class LayeredFactored(Factored):
         return self._pick(chosen)
 
     def _pick(self, chosen: Tensor) -> Factored:
-        layers, heads = chosen // self._shape[1], chosen % self._shape[1]
+        places = defaultdict(list)  # by layer: where in the result each of its chosen heads goes
+        for place, number in enumerate(chosen.flatten().tolist()):
+            layer, head = divmod(number, self._shape[1])
+            places[layer].append((place, head))
         factors: list[Tensor] = []
-        for layer in layers.unique().tolist() or [0]:
-            part, here = self._layer(layer), layers == layer
-            factors = factors or [each.new_empty(chosen.shape + each.shape[1:]) for each in (part.left, part.right)]
-            factors[0][here], factors[1][here] = part.left[heads[here]], part.right[heads[here]]
-        return Factored(*factors)
+        for layer in places or [0]:
+            part = self._layer(layer)
+            factors = factors or [allocate(x, (chosen.numel(), *x.shape[1:])) for x in (part.left, part.right)]
+            for place, head in places.get(layer, ()):
+                factors[0][place], factors[1][place] = part.left[head], part.right[head]
+        return Factored(*(factor.view(chosen.shape + factor.shape[1:]) for factor in factors))
 
     def _parts(self) -> Iterator[tuple[Any, Factored]]:
         return enumerate(map(self._layer, range(len(self))))
@@ -194,7 +199,7 @@ class LayeredFactored(Factored):
 
 
 def stack_layers(layers: int, function: Callable[[int], Tensor]) -> Tensor:
-    """The function's results for all layers, without holding them twice."""
+    """A copy of the function's results for all layers, without holding them twice."""
     first = function(0)
     check_fits(f"all {layers} layers", layers * first.nbytes, "take one layer at a time", first.device)
     stack = allocate(first, (layers, *first.shape))

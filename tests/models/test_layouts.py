@@ -338,6 +338,9 @@ def test_the_model_and_the_results_share_no_memory():
         model.model.layers[0].self_attn.q_proj.weight.mul_(2)
     with pytest.raises(ValueError, match="has changed since"):
         weights.matrix("Q", 0)
+    model.model.layers[1].self_attn.k_proj.weight.data.add_(1)  # as a fused optimiser does, with no new version
+    with pytest.raises(ValueError, match="has changed since"):
+        weights.matrix("K", 1)
 
 
 def test_from_tensors():
