@@ -26,7 +26,7 @@ endif()
 
 pybind11_add_module(_C csrc/bindings.cpp csrc/parallel.cpp csrc/attention/launch.cpp csrc/attention/copies.cpp
                     csrc/attention/backward_launch.cpp csrc/linalg/launch.cpp csrc/linalg/linear_launch.cpp
-                    csrc/linalg/svd.cpp csrc/linalg/lapack.cpp)
+                    csrc/linalg/subspaces.cpp csrc/linalg/svd.cpp csrc/linalg/lapack.cpp)
 target_link_libraries(_C PRIVATE Threads::Threads)
 
 # No build links an OpenMP runtime: a second one beside torch's is slow on Linux, and aborts on macOS.

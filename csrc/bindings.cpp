@@ -199,8 +199,8 @@ void bind_linalg(py::module_& module) {
   });
   module.def(
       "svd",
-      [](Array left, Array right, Array u, Array s, Array v, Isa isa, int threads) {
-        run_svd(left, right, u, s, v, isa, interruptible(threads));
+      [](Array left, Array right, Array u, Array s, Array vh, Isa isa, int threads) {
+        run_svd(left, right, u, s, vh, isa, interruptible(threads));
       },
       kWithoutGil);
   module.def(
@@ -220,9 +220,15 @@ void bind_linalg(py::module_& module) {
       },
       kWithoutGil);
   module.def(
-      "principal",
-      [](Array first, Array second, Array out, bool angles, Isa isa, int threads) {
-        run_principal(first, second, out, angles, isa, interruptible(threads));
+      "cosines",
+      [](Array first, Array second, Array out, Isa isa, int threads) {
+        run_cosines(first, second, out, isa, interruptible(threads));
+      },
+      kWithoutGil);
+  module.def(
+      "angles",
+      [](Array first, Array second, Array out, Isa isa, int threads) {
+        run_angles(first, second, out, isa, interruptible(threads));
       },
       kWithoutGil);
 }

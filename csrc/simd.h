@@ -146,14 +146,20 @@ HEADSCOPE_INLINE Floats soft_cap(Floats z, float cap, float inverse_cap) {
   return far ? (Floats)((Bits)(cap - cap * ((e + e) / (1.0f + e))) | ((Bits)z & 0x80000000)) : near;
 }
 
+// The lanes I of a and b, laid end to end.
+template <int... I>
+HEADSCOPE_INLINE Floats shuffle(Floats a, Floats b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, I...);
+#else
+  return __builtin_shuffle(a, b, Ints{I...});
+#endif
+}
+
 // Within each run of Run lanes: a[First], b[First], a[First + 1], b[First + 1], ...
 template <int Run, int First, size_t... I>
 HEADSCOPE_INLINE Floats interleave(Floats a, Floats b, std::index_sequence<I...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (I / Run * Run + First + I % Run / 2 + I % 2 * kLanes)...);
-#else
-  return __builtin_shuffle(a, b, Ints{(I / Run * Run + First + I % Run / 2 + I % 2 * kLanes)...});
-#endif
+  return shuffle<(I / Run * Run + First + I % Run / 2 + I % 2 * kLanes)...>(a, b);
 }
 
 // Transposes a square of kLanes vectors. The steps count vectors.

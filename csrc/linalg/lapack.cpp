@@ -58,7 +58,7 @@ Svd lapack_svd(Workspace& space, Matrix<double> a, bool vectors) {
   });
   require(info == 0, "the SVD did not converge");
   if (!vectors) return {{}, {}, values};
-  return {{space.load(transposed(view(u)))}, {space.load(view(v))}, values};
+  return {{view(space.load(transposed(view(u))))}, {view(v)}, values};
 }
 
 Qr lapack_qr(Workspace& space, Matrix<double> a, bool with_q) {

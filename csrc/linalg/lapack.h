@@ -13,7 +13,8 @@ void use_lapack(const std::function<void*(const char*)>& find);
 // Columns, as `basis` times `mix` or, where that has no data, as `basis` alone. Tall ones are only multiplied out
 // on their way to the caller's buffer.
 struct Columns {
-  Matrix<double> basis, mix = {};
+  View<double> basis;
+  Matrix<double> mix = {};
 };
 
 // A = U diag(values) V^T. U and V have a column for each value, and no data where vectors were not asked for.

@@ -1,5 +1,6 @@
 // The linear algebra's entry points: they check the arguments and share out the batch.
-// All arrays of a call are float32, or all float64. Inputs may have any strides; outputs are dense.
+// All arrays of a call are float32, or all float64. Inputs may have any strides; outputs are dense. The arrays of
+// run_svd, run_project and run_angles may lack leading axes, which then count as 1.
 #pragma once
 
 #include <string>
@@ -9,9 +10,9 @@
 
 namespace headscope::linalg {
 
-// The top R of the SVD of left [B, m, k] times right [B, k, n], or of left alone: u [B, m, R], s [B, R], v [B, n, R].
-// u and v may be left out together.
-void run_svd(Array left, Array right, Array u, Array s, Array v, const std::string& isa, Threads threads);
+// The top R of the SVD of left [B, m, k] times right [B, k, n], or of left alone: u [B, m, R], s [B, R], vh [B, R, n].
+// It is the transpose of vh that is dense. u and vh may be left out together.
+void run_svd(Array left, Array right, Array u, Array s, Array vh, const std::string& isa, Threads threads);
 
 // a [B, m, n] = Q r, with r [B, min(m, n), n].
 void run_r_factor(Array a, Array r, const std::string& isa, Threads threads);
@@ -20,8 +21,12 @@ void run_r_factor(Array a, Array r, const std::string& isa, Threads threads);
 void run_project(Array rows, Array basis, Array out, bool keep, const std::string& isa, Threads threads);
 
 // For first [M, r, d] and second [N, s, d] with orthonormal rows, out [M, N, min(r, s)] = the cosines of the principal
-// angles of every pair, or with `angles` the angles themselves, which takes r >= s.
-void run_principal(Array first, Array second, Array out, bool angles, const std::string& isa, Threads threads);
+// angles of every pair. Both are dense.
+void run_cosines(Array first, Array second, Array out, const std::string& isa, Threads threads);
+
+// For first [M, d, r] and second [N, d, s] with independent columns, out = the angles themselves. It is dense, and
+// M or N may be left out of its shape where that is 1.
+void run_angles(Array first, Array second, Array out, const std::string& isa, Threads threads);
 
 // A linear layer, with its activation.
 void run_linear(const Linear& layer, const std::string& isa, Threads threads);

@@ -56,8 +56,11 @@ struct Routines {
   bool (*load)(View<T> from, Matrix<T> to);
   bool (*widen)(View<T> from, Matrix<double> to);
   void (*multiply)(View<T> a, Matrix<T> b, Matrix<T> c, Product product);
+  // c = a b, or from - a b where `from` has data; with `upper`, only on and above the diagonal. Nothing need be aligned
+  // or padded, c included. The rows of a and `from` are dense, and so are either the rows or the columns of b.
+  void (*multiply_unpacked)(View<T> a, View<T> b, View<T> from, Matrix<T> c, bool upper);
   // Writes the columns, times their signs, to dense rows.
-  void (*store)(Matrix<double> from, const double* signs, T* to);
+  void (*store)(View<double> from, const double* signs, T* to);
   // Turns each column of dense rows so that its first entry of largest magnitude is positive; `signs` says how.
   // `work` has room for two rows.
   void (*fix_signs)(T* a, int64_t rows, int64_t columns, double* signs, T* work);
@@ -97,6 +100,10 @@ struct Kernel {
   // Of the symmetric `a`, which is overwritten; in no order. The eigenvectors are rows, and skipped if their data is
   // null. `work` has 2 rows. False if the iteration did not converge.
   bool (*eigen)(Matrix<double> a, double* values, Matrix<double> vectors, Matrix<double> work);
+  // Of the transpose of t [n, m], where n <= m; t is overwritten. As in `eigen`, the values are in no order, and the
+  // vectors u [n, m] and v [n, n] are rows and may be skipped. `work` is [n + 2, m]. False for a matrix that is close
+  // to singular, whose smallest values LAPACK may find better.
+  bool (*small_svd)(Matrix<double> t, double* values, Matrix<double> u, Matrix<double> v, Matrix<double> work);
   // `packed` has room for kPackedDepth x kPackedColumns.
   void (*linear)(const Linear&, LinearTask, float* packed);
   // The rest are for tasks that have all of a few rows. For a weight stored as [N, K], `lanes` has room for kFewRows x

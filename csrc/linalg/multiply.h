@@ -23,6 +23,18 @@ HEADSCOPE_INLINE int64_t vector_count(int64_t columns) {
   return (columns + Simd<T>::kWidth - 1) / Simd<T>::kWidth;
 }
 
+template <class T, int Bytes = sizeof(Floats), class Vector>
+HEADSCOPE_INLINE T sum_of_lanes(Vector x) {
+  if constexpr (Bytes == 2 * sizeof(T)) {
+    return x[0] + x[1];
+  } else {
+    typedef T Half __attribute__((vector_size(Bytes / 2)));
+    Half halves[2];
+    __builtin_memcpy(halves, &x, Bytes);
+    return sum_of_lanes<T, Bytes / 2>(halves[0] + halves[1]);
+  }
+}
+
 // A tile of c stays in registers: 24 of 32, or 12 of 16.
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
 // kDepth rows of a tile's width of b fit the first-level cache, and kBlockRows x kDepth of a the second.

@@ -76,6 +76,20 @@ class Workspace {
     return c;
   }
 
+  // As `times`, for a with dense rows, and b with dense rows or columns.
+  template <class T>
+  Matrix<T> times_unpacked(View<T> a, View<T> b, Product product = Product::assign) {
+    const Matrix<T> c = matrix<T>(a.rows, b.columns);
+    routines<T>().multiply_unpacked(a, b, {}, c, product == Product::upper);
+    return c;
+  }
+
+  // `a` itself if its rows are dense, and otherwise a copy.
+  template <class T>
+  View<T> with_dense_rows(View<T> a) {
+    return a.column_step == 1 ? a : view(load(a));
+  }
+
  private:
   // Buffers are kept between calls, since fresh pages would cost more than a small matrix does.
   static constexpr size_t kKeptBytes = 8 << 20;

@@ -15,8 +15,9 @@ from headscope.weights.checks import check_choice, check_count
 from headscope.weights.circuits import CIRCUITS, HeadWeights, check_weights, layer_circuit
 from headscope.weights.composition import diagonal_scores
 from headscope.weights.factored import r_factor
-from headscope.weights.linalg import batched_svd, significant
+from headscope.weights.linalg import batched_svd
 from headscope_kernels.linalg import without_autocast
+from headscope_kernels.linalg.reference import significant
 
 
 def select_heads(

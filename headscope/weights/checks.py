@@ -29,7 +29,6 @@ def check_floats(name: str, value: Any, dims: int) -> Tensor:
         raise ValueError(f"{name} must have at least {dims} dimensions, not the shape {list(value.shape)}")
     if value.requires_grad:
         value = value.detach()
-    value = value.resolve_neg()  # kernels read memory, not a view's sign flag
     if value.dtype is torch.float32 or value.dtype is torch.float64:
         return value
     if value.dtype not in (torch.float16, torch.bfloat16):

@@ -13,9 +13,9 @@ from headscope.core.types import Heads
 from headscope.weights.checks import check_choice, check_count
 from headscope.weights.circuits import CIRCUITS, HeadWeights, check_weights, circuit_rank, layer_circuit, pick_heads
 from headscope.weights.factored import r_factor
-from headscope.weights.linalg import significant
 from headscope.weights.pairs import Prepared, score_pairs
 from headscope_kernels.linalg import load_backend
+from headscope_kernels.linalg.reference import significant
 from headscope_kernels.linear import linear
 
 _READER_PARTS = {"Q": "QK", "K": "KQ", "V": "VO"}  # the matrix that takes the writer's output, and its partner

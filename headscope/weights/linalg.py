@@ -81,17 +81,21 @@ def empty_svd(like: Tensor, shape: torch.Size, full_rank: int, rank: int | None)
     """Allocates the SVD of matrices of this shape."""
     rank = full_rank if rank is None else check_count("rank", rank, full_rank, "the number of singular values")
     *batch, m, n = shape
-    size = math.prod(batch) * (m + n) * rank * like.element_size()
+    size = math.prod(batch) * (m + n) * rank * like.itemsize
     check_fits("the singular vectors", size, "pass rank=, or take fewer matrices at a time", like.device)
-    return SVD(allocate(like, (*batch, m, rank)), like.new_empty((*batch, rank)), allocate(like, (*batch, n, rank)).mT)
+    return SVD(allocate(like, (*batch, m, rank)), like.new_empty(*batch, rank), allocate(like, (*batch, n, rank)).mT)
 
 
 def fill_svd(left: Tensor, right: Tensor | None, out: Sequence[Tensor], backend: str | None) -> None:
     """Writes the SVD of left @ right, or of left alone, to `out`: (U, S, Vh) as from `empty_svd`, or (S,)."""
     kernels = load_backend(left.device, backend)
-    u, s, v = (as_batch(out[0]), out[1], as_batch(out[2].mT)) if len(out) == 3 else (None, out[0], None)
-    if s.numel():
-        kernels.svd(as_batch(left), None if right is None else as_batch(right), u, s.view(-1, s.shape[-1]), v)
+    u, s, vh = out if len(out) == 3 else (None, out[0], None)
+    if not s.numel():
+        return
+    if left.dim() > 3:
+        left, s = as_batch(left), s.view(-1, s.shape[-1])
+        right, u, vh = (None if each is None else as_batch(each) for each in (right, u, vh))
+    kernels.svd(left, right, u, s, vh)
 
 
 def project(vectors: Tensor, basis: Tensor, *, keep: bool = True, backend: str | None = None) -> Tensor:
@@ -113,14 +117,18 @@ def project(vectors: Tensor, basis: Tensor, *, keep: bool = True, backend: str |
         tensor([0., 4.])
     """
     vectors, basis = check_alike(check_floats("vectors", vectors, 1), check_floats("basis", basis, 2))
-    shape, batch = vectors.shape, basis.shape[:-2]
-    if shape[-1] != basis.shape[-2] or (batch and shape[:-2] != batch):
+    shape, basis_shape = vectors.shape, basis.shape
+    if shape[-1] != basis_shape[-2] or (len(basis_shape) > 2 and shape[:-2] != basis_shape[:-2]):
         raise ValueError(
             f"vectors of shape {list(shape)} do not fit a basis of shape {list(basis.shape)}: "
             "pass [..., d] with [d, r], or [..., n, d] with [..., d, r]"
         )
-    rows = as_batch(vectors) if batch else vectors.reshape(1, math.prod(shape[:-1]), shape[-1])
-    return load_backend(rows.device, backend).project(rows, as_batch(basis), keep).view(shape)
+    kernels = load_backend(vectors.device, backend)
+    if len(shape) <= len(basis_shape) <= 3:
+        return kernels.project(vectors, basis, keep)
+    if len(basis_shape) == 2:
+        return kernels.project(vectors.flatten(0, -2), basis, keep).view(shape)
+    return kernels.project(as_batch(vectors), as_batch(basis), keep).view(shape)
 
 
 def principal_angles(first: Tensor, second: Tensor, *, backend: str | None = None) -> Tensor:
@@ -144,25 +152,14 @@ def principal_angles(first: Tensor, second: Tensor, *, backend: str | None = Non
     first, second = check_alike(check_floats("first", first, 2), check_floats("second", second, 2))
     if first.shape[-2] != second.shape[-2]:
         raise ValueError(f"the subspaces lie in {first.shape[-2]} and {second.shape[-2]} dimensions; these must agree")
-    a, b = _orthonormal_rows("first", first, backend), _orthonormal_rows("second", second, backend)
     kernel = load_backend(first.device, backend).principal_angles
-    angles = kernel(a, b) if a.shape[1] >= b.shape[1] else kernel(b, a).transpose(0, 1)
-    return angles.to(first.dtype).reshape(first.shape[:-2] + second.shape[:-2] + angles.shape[2:])
+    if first.dim() <= 3 and second.dim() <= 3:
+        return kernel(first, second)
+    angles = kernel(as_batch(first), as_batch(second))
+    return angles.reshape(first.shape[:-2] + second.shape[:-2] + angles.shape[2:])
 
 
 def as_batch(matrices: Tensor) -> Tensor:
     """[..., m, n] as [batch, m, n]."""
     shape = matrices.shape
     return matrices if len(shape) == 3 else matrices.reshape(math.prod(shape[:-2]), shape[-2], shape[-1])
-
-
-def significant(values: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Which singular values [..., r] stand above the rounding of a matrix held in `dtype`."""
-    return values > 4 * torch.finfo(dtype).eps * values[..., :1]
-
-
-def _orthonormal_rows(name: str, columns: Tensor, backend: str | None) -> Tensor:
-    u, s, _ = batched_svd(as_batch(columns).double(), backend=backend)
-    if columns.shape[-1] > columns.shape[-2] or not significant(s, columns.dtype).all():
-        raise ValueError(f"the columns of {name} are not independent; keep fewer, such as the top ones of batched_svd")
-    return u.mT.contiguous()

@@ -1,5 +1,6 @@
 """The C++ linear algebra and its PyTorch twin, against NumPy and SciPy in float64."""
 
+import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -106,6 +107,18 @@ def test_svd_at_full_sizes(backend, shape):
     assert_svd(batched_svd(matrices, backend=backend), matrices.double(), torch.float32)
 
 
+@pytest.mark.parametrize("shape", [(2, 2), (9, 9), (60, 61), (160, 160), (161, 161), (3000, 3), (200, 10), (210, 10)])
+def test_float64_svd_on_both_sides_of_each_limit(backend, shape):
+    matrices = torch.stack([gaussian(*shape), gaussian(*shape).sign(), torch.eye(*shape, dtype=torch.float64)])
+    assert_svd(batched_svd(matrices, backend=backend), matrices, torch.float64)
+    assert_svd(batched_svd(matrices[0], 2, backend=backend), matrices[0], torch.float64)
+
+
+def test_a_graded_float64_matrix_keeps_its_smallest_values(backend):
+    values = torch.logspace(0, -40, 6, dtype=torch.float64)
+    torch.testing.assert_close(batched_svd(orthonormal(9, 6) * values, backend=backend).S, values, rtol=1e-13, atol=0)
+
+
 @given(st.tuples(*[st.integers(1, 40)] * 3), st.sampled_from(DTYPES), st.booleans(), st.integers(0, 99), st.data())
 def test_svd_of_any_shape_and_strides(sizes, dtype, sparse, seed, data):
     m, k, n = sizes
@@ -142,10 +155,13 @@ def test_batch_shapes_and_dtypes(backend):
 
 
 def test_results_do_not_depend_on_threads():
-    matrices, basis = gaussian(7, 70, 40, dtype=torch.float32), orthonormal(40, 9).float()
+    matrices = gaussian(7, 70, 40, dtype=torch.float32)
+    basis, wide = orthonormal(40, 9).float(), orthonormal(40, 33).float()
 
     def run(_):
-        return *batched_svd(matrices), project(matrices, basis), principal_angles(matrices[..., :5], matrices[..., :4])
+        angles = principal_angles(matrices[..., :5], matrices[..., :4])
+        projections = project(matrices, basis), project(matrices, wide), project(matrices[0, :2], wide.contiguous())
+        return *batched_svd(matrices), *batched_svd(matrices.double()), *projections, angles
 
     threads, pools = torch.get_num_threads(), threadpoolctl.threadpool_info()
     try:
@@ -184,6 +200,24 @@ def test_projection(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+def test_projection_in_every_layout(backend, dtype):
+    def layouts(x):
+        return x.contiguous(), x.T.contiguous().T, x.repeat_interleave(2, 1)[:, ::2]
+
+    for n, (d, r) in itertools.product((1, 2, 13, 130), ((1, 1), (3, 2), (70, 1), (37, 9), (67, 35))):
+        vectors, basis = gaussian(n, d, dtype=dtype), orthonormal(d, r).to(dtype)
+        inside = vectors.double() @ basis.double() @ basis.double().T
+        for x, columns, keep in itertools.product(layouts(vectors), layouts(basis), (True, False)):
+            error = project(x, columns, keep=keep, backend=backend) - (inside if keep else vectors - inside)
+            assert error.abs().max() < 50 * torch.finfo(dtype).eps, (n, d, r, x.stride(), columns.stride())
+
+
+def test_infinity_is_refused_where_the_basis_is_zero(backend):
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        project(torch.tensor([1.0, 2.0, math.inf]), torch.eye(3, 1), backend=backend)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("r", "s"), [(4, 4), (7, 2), (1, 5)])
 def test_principal_angles_of_all_pairs(backend, dtype, r, s):
     first, second = gaussian(2, 3, 15, r, dtype=dtype), gaussian(9, 15, s, seed=1, dtype=dtype)
@@ -200,6 +234,43 @@ def test_tiny_and_right_angles(backend):
     axes = orthonormal(12, 10)
     turned = axes[:, :5] * angles.cos() + axes[:, 5:] * angles.sin()
     torch.testing.assert_close(principal_angles(axes[:, :5], turned, backend=backend), angles, rtol=0, atol=1e-14)
+
+
+@pytest.mark.parametrize("condition", [1, 1e2, 1e4, 1e6])
+@pytest.mark.parametrize("smallest", [1e-5, 0.05])
+def test_float32_angles_keep_their_digits_with_skewed_columns(backend, condition, smallest):
+    angles, axes = torch.linspace(smallest, 1.5, 6, dtype=torch.float64), orthonormal(30, 12)
+    skew = orthonormal(6, 6) * torch.logspace(0, -math.log10(condition), 6) @ orthonormal(6, 6, seed=1)
+    first, second = (axes[:, :6] @ skew).float(), (axes[:, :6] * angles.cos() + axes[:, 6:] * angles.sin()).float()
+    a, b = (np.linalg.qr(x.double().numpy())[0] for x in (first, second))
+    cosines, sines = (np.linalg.svd(x, compute_uv=False) for x in (a.T @ b, b - a @ (a.T @ b)))
+    expected = np.arctan2(sines[::-1], cosines)
+    np.testing.assert_allclose(principal_angles(first, second, backend=backend), expected, rtol=1.2e-7)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_subspaces_that_must_meet(backend, dtype):
+    angles, axes = torch.tensor([0, 0, 0, 1e-3, 1.0], dtype=torch.float64), orthonormal(60, 60)
+    turned = torch.cat([axes[:, :3], axes[:, 3:5] * angles[3:].cos() + axes[:, 58:] * angles[3:].sin()], 1)
+    pair = axes[:, :58].to(dtype), turned.to(dtype)
+    for first, second in (pair, pair[::-1]):
+        found = principal_angles(first, second, backend=backend)
+        torch.testing.assert_close(found, angles.to(dtype), rtol=0, atol=50 * torch.finfo(dtype).eps)
+
+
+def test_angles_have_the_axes_of_both_batches(backend):
+    for first, second in itertools.product([(), (1,), (3,), (0,), (2, 3)], repeat=2):
+        angles = principal_angles(gaussian(*first, 9, 2), gaussian(*second, 9, 4), backend=backend)
+        assert angles.shape == (*first, *second, 2)
+    assert principal_angles(gaussian(9, 0), gaussian(2, 9, 4), backend=backend).shape == (2, 0)
+
+
+def test_dependent_columns_are_refused_by_name(backend):
+    good, dependent = gaussian(2, 9, 3).float(), (gaussian(9, 2) @ gaussian(2, 3)).float()
+    for bad in (dependent, torch.zeros(9, 1), gaussian(9, 10).float()):
+        for name, pair in (("first", (bad, good)), ("second", (good, bad))):
+            with pytest.raises(ValueError, match=f"columns of {name} are not independent"):
+                principal_angles(*pair, backend=backend)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
@@ -255,9 +326,10 @@ def test_the_extension_checks_its_own_arguments():
         lambda: C.svd(a, None, a, np.empty((1, 3), np.float32), None, isa, 1),
         lambda: C.r_factor(a, np.empty((1, 3, 6), np.float32)[..., ::2], isa, 1),
         lambda: C.project(a, a, a, True, isa, 1),
-        lambda: C.principal(a, a, np.empty((1, 1, 4), np.float32), False, isa, 1),
+        lambda: C.cosines(a, a, np.empty((1, 1, 4), np.float32), isa, 1),
+        lambda: C.angles(a, a, np.empty((1, 2, 3), np.float32), isa, 1),
     ):
-        with pytest.raises(ValueError, match=r"rank|shape|missing|dense|rows"):
+        with pytest.raises(ValueError, match=r"rank|shape|missing|dense|row"):
             call()
 
 

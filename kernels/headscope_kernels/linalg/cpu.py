@@ -1,8 +1,9 @@
 """The launchers for csrc/linalg. `reference` documents each function, and takes the inputs that are empty."""
 
+import math
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,22 +11,22 @@ from scipy.linalg import cython_lapack
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from headscope_kernels.extension import C, buffer
+from headscope_kernels.extension import C, buffer, instruction_set
 from headscope_kernels.linalg import reference
 from headscope_kernels.linalg.memory import allocate
 
 C.use_lapack(cython_lapack.__pyx_capi__)
 
-_BEST_ISA = C.instruction_sets()[0]
 _BLAS = ThreadpoolController().select(user_api="blas")
 _BLAS_LOCK = threading.RLock()  # the number of BLAS threads belongs to the whole process
 os.register_at_fork(after_in_child=lambda: globals().update(_BLAS_LOCK=threading.RLock()))
 _LARGE = 384  # from this size, LAPACK's own threads pay when there are too few matrices to go round
+_TINY = 2048  # entries: no BLAS starts threads for such a matrix, and limiting them would outlast its SVD
 
 
-def svd(left: Tensor, right: Tensor | None, u: Tensor | None, s: Tensor, v: Tensor | None) -> None:
-    arrays = buffer(left), buffer(right), buffer(u), buffer(s), buffer(v)
-    _with_lapack(C.svd, *arrays, tasks=len(s), size=min(left.shape[1:]))
+def svd(left: Tensor, right: Tensor | None, u: Tensor | None, s: Tensor, vh: Tensor | None) -> None:
+    arrays = buffer(left), buffer(right), buffer(u), buffer(s), buffer(vh)
+    _with_lapack(C.svd, arrays, left.shape, always_limit=right is not None)
 
 
 def r_factor(matrices: Tensor) -> Tensor:
@@ -33,7 +34,7 @@ def r_factor(matrices: Tensor) -> Tensor:
         return reference.r_factor(matrices)
     batch, m, n = matrices.shape
     r = matrices.new_empty((batch, min(m, n), n))
-    _with_lapack(C.r_factor, buffer(matrices), buffer(r), tasks=batch, size=min(m, n))
+    _with_lapack(C.r_factor, (buffer(matrices), buffer(r)), matrices.shape, always_limit=True)
     return r
 
 
@@ -41,32 +42,40 @@ def project(rows: Tensor, basis: Tensor, keep: bool) -> Tensor:
     if not (rows.numel() and basis.numel()):
         return reference.project(rows, basis, keep)
     out = allocate(rows, rows.shape)
-    C.project(buffer(rows), buffer(basis), buffer(out), keep, _isa(), torch.get_num_threads())
+    C.project(buffer(rows), buffer(basis), buffer(out), keep, instruction_set(), torch.get_num_threads())
     return out
 
 
 def principal_cosines(first: Tensor, second: Tensor) -> Tensor:
-    return _principal(first, second, angles=False)
-
-
-def principal_angles(first: Tensor, second: Tensor) -> Tensor:
-    return _principal(first, second, angles=True)
-
-
-def _principal(first: Tensor, second: Tensor, angles: bool) -> Tensor:
-    out = first.new_empty((len(first), len(second), min(first.shape[1], second.shape[1])))
+    (count, r, _), (others, s, _) = first.shape, second.shape
+    out = first.new_empty((count, others, min(r, s)))
     if out.numel():
-        arrays = buffer(first), buffer(second.contiguous()), buffer(out)
-        _with_lapack(C.principal, *arrays, angles, tasks=len(first) * len(second), size=out.shape[2])
+        arrays = buffer(first.contiguous()), buffer(second.contiguous()), buffer(out)
+        _with_lapack(C.cosines, arrays, (count * others, r, s))
     return out
 
 
-def _isa() -> str:
-    return os.environ.get("HEADSCOPE_ISA") or _BEST_ISA
+def principal_angles(first: Tensor, second: Tensor) -> Tensor:
+    if not (first.numel() and second.numel()):
+        return reference.principal_angles(first, second)
+    (*count, d, r), (*others, _, s) = first.shape, second.shape
+    out = first.new_empty(*count, *others, min(r, s))
+    _with_lapack(C.angles, (buffer(first), buffer(second), buffer(out)), (2, *count, *others, d, max(r, s)))
+    return out
 
 
-def _with_lapack(kernel: Callable[..., None], *arguments: Any, tasks: int, size: int) -> None:
-    threads = torch.get_num_threads()
-    inner = threads if size >= _LARGE and 2 * tasks <= threads else 1
-    with _BLAS_LOCK, _BLAS.limit(limits=inner):
-        kernel(*arguments, _isa(), threads // inner)
+def _with_lapack(kernel: Callable[..., None], arrays: Any, shape: Sequence[int], always_limit: bool = False) -> None:
+    """For matrices of the shape [..., m, n]. A QR solves triangles, for which BLAS starts threads at any size."""
+    threads, m, n = torch.get_num_threads(), shape[-2], shape[-1]
+    with _BLAS_LOCK:
+        if m * n <= _TINY and not always_limit:
+            kernel(*arrays, instruction_set(), threads)
+            return
+        inner = min(threads, _usable_cores()) if min(m, n) >= _LARGE and 2 * math.prod(shape[:-2]) <= threads else 1
+        with _BLAS.limit(limits=inner):
+            kernel(*arrays, instruction_set(), threads // inner)
+
+
+def _usable_cores() -> int:
+    """OMP_PROC_BIND pins this thread to one core. BLAS threads that it starts would share that, and spin."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

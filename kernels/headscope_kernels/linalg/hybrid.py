@@ -58,19 +58,22 @@ def _pieces(*operands: Tensor | None) -> list[slice]:
     return [slice(first, first + step) for first in range(0, len(given[0]), step)]
 
 
-def svd(left: Tensor, right: Tensor | None, u: Tensor | None, s: Tensor, v: Tensor | None) -> None:
-    if min(left.shape[1:]) > _MAX_SMALL:
-        reference.svd(left, right, u, s, v)
+def svd(left: Tensor, right: Tensor | None, u: Tensor | None, s: Tensor, vh: Tensor | None) -> None:
+    if min(left.shape[-2:]) > _MAX_SMALL:
+        reference.svd(left, right, u, s, vh)
         return
+    if left.dim() == 2:
+        left, s = left[None], s[None]
+        right, u, vh = (None if each is None else each[None] for each in (right, u, vh))
     for piece in _pieces(left, right):
         operands = left[piece], None if right is None else right[piece]
         solve = _reduced_svd if left.dtype is torch.float32 else _host_svd
         values, *vectors = solve(*operands, s.shape[1], u is not None)
         s[piece].copy_(values, non_blocking=True)
-        if u is not None and v is not None:
+        if u is not None and vh is not None:
             u[piece].copy_(vectors[0], non_blocking=True)
-            v[piece].copy_(vectors[1], non_blocking=True)
-            reference.fix_signs(u[piece], v[piece])
+            vh[piece].mT.copy_(vectors[1], non_blocking=True)
+            reference.fix_signs(u[piece], vh[piece])
 
 
 def _host_svd(left: Tensor, right: Tensor | None, rank: int, vectors: bool, pinned: bool = False) -> list[Tensor]:
@@ -78,8 +81,8 @@ def _host_svd(left: Tensor, right: Tensor | None, rank: int, vectors: bool, pinn
     batch, m, n = len(left), left.shape[1], (left if right is None else right).shape[2]
     shapes = [(batch, rank), (batch, m, rank), (batch, n, rank)] if vectors else [(batch, rank)]
     out = [torch.empty(shape, dtype=left.dtype, device="cpu", pin_memory=pinned or left.is_cuda) for shape in shapes]
-    u, v = out[1:] or (None, None)
-    cpu.svd(left.cpu(), None if right is None else right.cpu(), u, out[0], v)
+    u, vh = (out[1], out[2].mT) if vectors else (None, None)
+    cpu.svd(left.cpu(), None if right is None else right.cpu(), u, out[0], vh)
     return out
 
 

@@ -8,34 +8,39 @@ from headscope_kernels.linalg import without_autocast
 _ORTHONORMAL_WITHIN = 1e-3
 
 
-def svd(left: Tensor, right: Tensor | None, u: Tensor | None, s: Tensor, v: Tensor | None) -> None:
-    """Fills u [B, m, R], s [B, R] and v [B, n, R] with the top of the SVD of left [B, m, k] @ right [B, k, n].
+def svd(left: Tensor, right: Tensor | None, u: Tensor | None, s: Tensor, vh: Tensor | None) -> None:
+    """Fills u [B, m, R], s [B, R] and vh [B, R, n] with the top of the SVD of left [B, m, k] @ right [B, k, n].
 
     The product is never formed, and without `right` it is left alone. In each column of u, the first entry of largest
-    magnitude is positive. u and v may be left out together.
+    magnitude is positive. u and vh may be left out together, and B from all shapes. u, s and vh.mT are dense.
     """
     _require_finite(left, right)
-    rank = s.shape[1]
-    if u is None or v is None:
+    rank = s.shape[-1]
+    if u is None or vh is None:
         core = left.double() if right is None else r_factor(left.double()) @ r_factor(right.double().mT).mT
-        s.copy_(torch.linalg.svdvals(core)[:, :rank])
+        s.copy_(torch.linalg.svdvals(core)[..., :rank])
         return
     if right is None:
         columns, values, rows = torch.linalg.svd(left.double(), full_matrices=False)
-        columns, rows = columns[..., :rank], rows[:, :rank]
+        columns, rows = columns[..., :rank], rows[..., :rank, :]
     else:
         (q_left, r_left), (q_right, r_right) = torch.linalg.qr(left.double()), torch.linalg.qr(right.double().mT)
         columns, values, rows = torch.linalg.svd(r_left @ r_right.mT, full_matrices=False)
-        columns, rows = q_left @ columns[..., :rank], rows[:, :rank] @ q_right.mT
-    s.copy_(values[:, :rank])
-    fix_signs(u.copy_(columns), v.copy_(rows.mT))
+        columns, rows = q_left @ columns[..., :rank], rows[..., :rank, :] @ q_right.mT
+    s.copy_(values[..., :rank])
+    fix_signs(u.copy_(columns), vh.copy_(rows))
 
 
-def fix_signs(u: Tensor, v: Tensor) -> None:
+def fix_signs(u: Tensor, vh: Tensor) -> None:
     """Flips pairs of singular vectors in place, to the signs that `svd` promises."""
-    signs = u.gather(1, u.abs().argmax(1, keepdim=True)).sign()
+    signs = u.gather(-2, u.abs().argmax(-2, keepdim=True)).sign()
     u.mul_(signs)
-    v.mul_(signs)
+    vh.mul_(signs.mT)
+
+
+def significant(values: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Which singular values [..., r] stand above the rounding of a matrix held in `dtype`."""
+    return values > 4 * torch.finfo(dtype).eps * values[..., :1]
 
 
 def r_factor(matrices: Tensor) -> Tensor:
@@ -46,7 +51,10 @@ def r_factor(matrices: Tensor) -> Tensor:
 
 @without_autocast()
 def project(rows: Tensor, basis: Tensor, keep: bool) -> Tensor:
-    """The part of rows [B, n, d] inside (keep) or outside the span of the orthonormal columns of basis [B, d, r]."""
+    """The part of rows [B, n, d] inside (keep) or outside the span of the orthonormal columns of basis [B, d, r].
+
+    B may be left out of both, and then n too.
+    """
     _require_finite(rows, basis)
     gram = basis.mT @ basis
     identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
@@ -68,14 +76,29 @@ def principal_cosines(first: Tensor, second: Tensor) -> Tensor:
 
 @without_autocast()
 def principal_angles(first: Tensor, second: Tensor) -> Tensor:
-    """As `principal_cosines`, in radians, for orthonormal rows and r >= s.
+    """For all pairs of first [M, d, r] and second [N, d, s], whose columns must be independent.
 
-    Small angles come from the sines, the singular values of what second[j] has outside first[i]: cosines lose them.
+    Returns [M, N, min(r, s)] in radians, smallest first. M and N may each be left out. Small angles come from the
+    sines, the singular values of what the smaller basis has outside the larger: cosines lose them.
     """
-    cosines = principal_cosines(first, second)
+    _require_finite(first, second)
+    a, b = _orthonormal_rows("first", first), _orthonormal_rows("second", second)
+    angles = _angles(a, b) if a.shape[1] >= b.shape[1] else _angles(b, a).transpose(0, 1)
+    return angles.to(first.dtype).reshape(first.shape[:-2] + second.shape[:-2] + angles.shape[2:])
+
+
+def _orthonormal_rows(name: str, columns: Tensor) -> Tensor:
+    u, s, _ = torch.linalg.svd(columns.double(), full_matrices=False)
+    if columns.shape[-1] > columns.shape[-2] or not significant(s, columns.dtype).all():
+        raise ValueError(f"the columns of {name} are not independent; keep fewer, such as the top ones of batched_svd")
+    return u.mT if u.dim() == 3 else u.mT[None]
+
+
+def _angles(larger: Tensor, smaller: Tensor) -> Tensor:
+    cosines = principal_cosines(larger, smaller)
     sines = torch.empty_like(cosines)
-    for i, rows in enumerate(first):
-        sines[i] = torch.linalg.svdvals(second - second @ rows.T @ rows).flip(-1)
+    for i, rows in enumerate(larger):
+        sines[i] = torch.linalg.svdvals(smaller - smaller @ rows.T @ rows).flip(-1)
     return torch.atan2(sines, cosines)
 
 
