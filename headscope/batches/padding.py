@@ -25,7 +25,8 @@ class PaddingCheck:
     def __call__(self, rows: list[Tensor], first_row: int, prefix: str = "") -> None:
         # A tokenizer takes long to load, so for one row it is asked only if an end repeats.
         repeats = len(rows) > 1 or any(len(set(end.tolist())) == 1 for row in rows for end in (row[:2], row[-2:]))
-        for pad in self._vocabulary.padding_ids(ask_tokenizer=repeats):
+        tokens = torch.cat(rows).numpy() if rows else ()
+        for pad in [pad for pad in self._vocabulary.padding_ids(ask_tokenizer=repeats) if pad in tokens]:
             ends = [self._end_runs(row, pad) for row in rows]
             for side, runs in enumerate(zip(*ends, strict=True)):
                 if any(runs) and max(runs) > self._longest_in_text(pad, side, runs, rows, prefix):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -69,7 +70,7 @@ class TokenSequence:
     @property
     def form(self) -> tuple[Any, ...]:
         """Sequences can share a pass if this is equal, and the shapes of their media."""
-        kinds = ((name, type(x) if isinstance(x, Tensor | list) else repr(x)) for name, x in self.extras.items())
+        kinds = [(name, type(x) if isinstance(x, Tensor | list) else repr(x)) for name, x in self.extras.items()]
         return (*kinds, self.source and self.source.form, self.media and self.media.form)
 
 
@@ -151,12 +152,12 @@ class MicroBatch:
 
     @cached
     def ids(self) -> Tensor:
-        return pad_sequence([s.ids for s in self.sequences], batch_first=True)
+        return _padded([s.ids for s in self.sequences])
 
     @cached
     def columns(self) -> Tensor:
         """[b, t]: each token's column in the caller's batch; -1 for padding."""
-        return pad_sequence([s.columns for s in self.sequences], batch_first=True, padding_value=-1)
+        return _padded([s.columns for s in self.sequences], -1)
 
     @cached
     def rows(self) -> Tensor:
@@ -193,9 +194,8 @@ class MicroBatch:
 
     @cached
     def layout(self) -> Layout:
-        before, lengths, unlabelled = torch.tensor(
-            [(s.others[0], s.row_length, s.unlabelled) for s in self.sequences]
-        ).split(1, 1)
+        sizes = np.array([(s.others[0], s.row_length, s.unlabelled) for s in self.sequences], np.int64)
+        before, lengths, unlabelled = torch.from_numpy(sizes.T[..., None].copy()).unbind()
         positions = (before + self.attended.cumsum(1) - 1).where(self.attended, -1)
         layout = Layout(
             positions, lengths, self.rows, self.columns, self.shape, unlabelled, self.is_reference, self.is_corrupted
@@ -224,9 +224,15 @@ class MicroBatch:
         return torch.searchsorted(self.columns.where(self.real, 2**40), columns.long().contiguous()).int()
 
 
+def _padded(rows: list[Tensor], padding: int = 0) -> Tensor:
+    if len(set(map(Tensor.numel, rows))) == 1:
+        return torch.stack(rows)  # several times as fast
+    return pad_sequence(rows, batch_first=True, padding_value=padding)
+
+
 def _collated(values: list[Any]) -> Any:
     if isinstance(values[0], Tensor):
-        return pad_sequence(values, batch_first=True)
+        return _padded(values)
     if not isinstance(values[0], list):
         return values[0]
     items = [item for (item,) in values]
