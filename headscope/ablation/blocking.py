@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from headscope.batches.layout import Layout
-from headscope.batches.positions import chosen_tokens, follows_rows, read_positions, refuse_pair, rows_of
+from headscope.batches.positions import TokenChooser, follows_rows, read_positions, refuse_pair
 from headscope.batches.types import TokenChoice
 from headscope.core.devices import public_block
 from headscope.core.types import HeadChoice, TokenizerLike
-from headscope.engine.ablating import describe_positions, describe_units, layers_of
+from headscope.engine.ablating import describe_positions, describe_units, layers_of, units_in
 from headscope.engine.blocking import Blocking
 from headscope.engine.calls import Call, EagerCall
 from headscope.engine.edits import blocking_edit
@@ -71,28 +71,22 @@ def block_attention(
     reason, sinks = runner.remember("blocking", partial(_try_blocking, runner))
     if reason:
         raise ValueError(f"cannot block the attention of {runner.anatomy.name}: {reason}")
-    picked: dict[str, bool] = {}  # whether any pass had such a token
-
-    def tokens(name: str, layout: Layout) -> Tensor:
-        found = chosen_tokens(name, chosen[name], layout)
-        picked[name] = picked.get(name) or bool(found.any())
-        return found
+    tokens = {name: TokenChooser(name, given) for name, given in chosen.items()}
 
     def rows(layer: int, layout: Layout) -> Tensor:
-        here = mask[rows_of("the mask of heads", len(mask), layout) if len(mask) > 1 else [0], layer]
-        return here[:, None, : runner.heads[layer]] & tokens("queries", layout)[..., None]
+        return units_in(mask, layer, layout)[..., : runner.heads[layer]] & tokens["queries"](layout)[..., None]
 
     modules = {layer: runner.attention_modules[layer] for layer in layers_of(mask)}
     places = ", ".join(describe_positions(name, given) for name, given in chosen.items() if given is not None)
     edit = blocking_edit(
-        Blocking(runner.anatomy, modules, runner.heads, rows, partial(tokens, "keys"), sinks),
+        Blocking(runner.anatomy, modules, runner.heads, rows, tokens["keys"], sinks),
         by_row=len(mask) > 1 or any(map(follows_rows, chosen.values())),
         description=f"blocking of {describe_units(mask)} ({'by row, ' if len(mask) > 1 else ''}{places})",
     )
     with editing(edit):
         yield
-    for name, found in picked.items():
-        if not found:
+    for name in ("queries", "keys"):
+        if tokens[name].missed:
             raise ValueError(f"{name} picked no real token of any pass, so nothing was blocked")
 
 

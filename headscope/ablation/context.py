@@ -78,5 +78,5 @@ def ablate(
     )
     with editing(ablator.edit(ablator.replacement.for_any_caller())):
         yield
-    if ablator.picked == {False} and not follows_rows(positions):
+    if ablator.tokens.missed and not follows_rows(positions):
         raise ValueError("positions picked no real token of any prompt, so nothing was ablated")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -153,10 +155,22 @@ MetricLike = str | Metric | Callable[[Tensor, Reading], Tensor]
 [n, vocabulary] and a `Reading`, and returns one value for each position, [n]."""
 
 
+def _check_takes_two(function: Callable[..., Tensor]) -> None:
+    try:
+        with suppress(ValueError):  # a built-in may have no signature
+            inspect.signature(function, follow_wrapped=False).bind(None, None)
+    except TypeError:
+        raise TypeError(
+            "a metric takes two arguments, the logits [n, vocabulary] and a Reading, as in "
+            "lambda logits, at: logits[:, 262]"
+        ) from None
+
+
 def as_metric(metric: MetricLike) -> Metric:
     if isinstance(metric, Metric):
         return metric
     if callable(metric):
+        _check_takes_two(metric)
         return Metric(getattr(metric, "__name__", "metric"), metric)
     if metric not in METRICS:
         raise ValueError(f"unknown metric {metric!r}; choose from {', '.join(METRICS)}, logit_difference(), a function")

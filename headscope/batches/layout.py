@@ -45,9 +45,14 @@ class Layout:
     def of_prompt(cls, prompt: Tensor, first: int = 0, count: int | None = None) -> "Layout":
         """`count` columns from `first` on, where `prompt` [B, T] marks real tokens and all later columns are real."""
         (rows, width), lengths = prompt.shape, prompt.sum(1, keepdim=True)
-        columns = torch.arange(first, width if count is None else first + count).expand(rows, -1)
-        inside = (prompt.cumsum(1) * prompt - 1).take_along_dim(columns.clamp(max=width - 1), 1)
-        positions = inside.where(columns < width, lengths + columns - width)
+        stop = width if count is None else first + count
+        columns = torch.arange(first, stop).expand(rows, -1)
+        if first >= width:
+            positions = lengths + (columns - width)
+        else:
+            positions = (prompt.cumsum(1) * prompt - 1)[:, first:stop]
+            if stop > width:
+                positions = torch.cat([positions, lengths + torch.arange(stop - width)], 1)
         return cls(positions, lengths, torch.arange(rows), columns, (rows, width))
 
     def with_prompts(self, prompts: Sequence[Prompt | None]) -> "Layout":

@@ -171,6 +171,25 @@ def chosen_tokens(name: str, positions: Any, layout: Layout) -> Tensor:
     return real & real.new_zeros(len(at), beyond + 2).scatter_(1, picked, True).gather(1, at + 1)
 
 
+class TokenChooser:
+    """`chosen_tokens` for an edit, whose layers all ask about the same pass."""
+
+    def __init__(self, name: str, positions: Any) -> None:
+        self._name, self._positions, self._picked = name, positions, set[bool]()
+        self._latest: tuple[Layout, Tensor] | None = None
+
+    def __call__(self, layout: Layout) -> Tensor:
+        if (latest := self._latest) is None or latest[0] is not layout:
+            latest = self._latest = layout, chosen_tokens(self._name, self._positions, layout)
+            self._picked.add(bool(latest[1].any()))
+        return latest[1]
+
+    @property
+    def missed(self) -> bool:
+        """Whether passes have run, and none had such a token."""
+        return self._picked == {False}
+
+
 def _found_tokens(name: str, search: Search, layout: Layout) -> Tensor:
     prompts = [] if layout.prompt_of is None else [layout.prompts[index] for index in layout.prompt_of.tolist()]
     known = [prompt for prompt in prompts if prompt]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headscope.batches.layout import Layout
 from headscope.batches.passages import is_text
-from headscope.batches.positions import check_each_row, chosen_tokens, follows_rows, read_positions, rows_of
+from headscope.batches.positions import TokenChooser, check_each_row, follows_rows, read_positions, rows_of
 from headscope.batches.sequences import Batch, layouts
 from headscope.batches.types import BatchLike, TokenChoice
 from headscope.core.heads import Head, HeadLike
@@ -85,7 +85,7 @@ class Ablator:
         self.site = Site(runner, ablation.site)
         self._positions = read_positions("positions", ablation.positions, vocabulary)
         self.mask = self.site.mask(ablation.heads) if mask is None else mask
-        self.picked = set[bool]()  # for each pass, whether the positions were in it
+        self.tokens = TokenChooser("positions", self._positions)
         if batch is not None:
             check_each_row("positions", self._positions, batch.lengths)
         if batch is not None and not any(self.tokens(layout).any() for layout in layouts(batch)):
@@ -95,12 +95,6 @@ class Ablator:
         self.replacement = Replacement(
             ablation.mode, ablation.reference, ablation.templates, self.site, layers, vocabulary, batch
         )
-
-    def tokens(self, layout: Layout) -> Tensor:
-        """[b, t]: the chosen positions."""
-        chosen = chosen_tokens("positions", self._positions, layout)
-        self.picked.add(bool(chosen.any()))
-        return chosen
 
     @property
     def by_position(self) -> bool:
@@ -116,12 +110,12 @@ class Ablator:
             )
 
         def chosen(layer: int, layout: Layout) -> Tensor:
-            here = mask[rows_of("the mask of heads", len(mask), layout) if len(mask) > 1 else [0], layer]
+            here = units_in(mask, layer, layout)
             if not by_position:
-                return here[:, None]
+                return here
             # A reference has no activations for the tokens after the prompt.
             tokens = self.tokens(layout) & (layout.positions < layout.lengths if replacement.by_position else True)
-            return here[:, None] & tokens[..., None]
+            return here & tokens[..., None]
 
         by_row = replacement.by_row or follows_rows(self._positions) or len(mask) > 1
         fields = {"by_position": by_position, "by_row": by_row, "description": f"ablation of {self.describe()}"}
@@ -156,6 +150,12 @@ def describe_positions(name: str, positions: Any) -> str:
     if follows_rows(positions):  # a mask belongs to its batch
         return f"some {name}"
     return f"{name} {positions.tolist() if hasattr(positions, 'tolist') else positions}"
+
+
+def units_in(mask: Tensor, layer: int, layout: Layout) -> Tensor:
+    """[b or 1, 1, units] for one pass, from a mask [rows or 1, layers, units]."""
+    units = mask.narrow(1, layer, 1)
+    return units if mask.shape[0] == 1 else units[rows_of("the mask of heads", len(mask), layout)]
 
 
 def layers_of(mask: Tensor) -> list[int]:

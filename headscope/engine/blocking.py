@@ -44,7 +44,9 @@ class Blocked(NamedTuple):
 
     def for_call(self, keys: int, device: torch.device) -> "Blocked":
         """For a call with this many keys. A static cache has spare ones at its end."""
-        held = F.pad(self.keys, (0, max(keys - self.keys.shape[1], 0)))[:, -keys:]
+        held = self.keys
+        if keys != held.shape[1]:
+            held = F.pad(held, (0, max(keys - held.shape[1], 0)))[:, -keys:]
         return Blocked(to_device(self.rows, device), to_device(held, device))
 
     def pairs(self) -> Tensor:

@@ -205,7 +205,12 @@ class _EditBlock(FollowingBlock):
 
 def _last_tokens(layout: Layout, shape: torch.Size) -> Layout:
     """A layer that makes no keys of its own may run just the tokens whose logits are kept, as in Gemma 4."""
-    if len(shape) != 3 or shape[0] != len(layout.positions) or layout.columns is None:
+    if (
+        len(shape) != 3
+        or shape[0] != len(layout.positions)
+        or layout.columns is None
+        or shape[1] >= layout.columns.shape[1]
+    ):
         return layout
     return replace(layout, positions=layout.positions[:, -shape[1] :], columns=layout.columns[:, -shape[1] :])
 
