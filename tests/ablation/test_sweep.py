@@ -196,6 +196,7 @@ def test_the_copying_score_by_its_definition():
     ("call", "message"),
     [
         (lambda m: headscope.ablation_sweep(m, SEQUENCES, metric="f1"), "unknown metric"),
+        (lambda m: headscope.evaluate(m, SEQUENCES, metric=lambda logits: logits[:, 0]), "takes two arguments"),
         (lambda m: headscope.ablation_sweep(m, SEQUENCES, metric=lambda x, at: x.sum()), "one value for each"),
         (lambda m: headscope.ablation_sweep(m, SEQUENCES, metric=headscope.logit_difference([1, 2], 3)), "3 rows"),
         (lambda m: headscope.ablation_sweep(m, SEQUENCES, metric=headscope.logit_difference(VOCAB, 3)), "vocabulary"),

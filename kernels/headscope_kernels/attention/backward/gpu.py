@@ -15,10 +15,10 @@ from headscope_kernels.attention.backward.problem import (
     zero_bias_gradient,
 )
 from headscope_kernels.attention.gpu import run
-from headscope_kernels.attention.gpu.gradient_settings import VIEWERS_TILING, gradient_tilings
+from headscope_kernels.attention.gpu.gradient_settings import ROW_RANGES_TILING, gradient_tilings
 from headscope_kernels.attention.gpu.gradients import keys_kernel, queries_kernel
 from headscope_kernels.attention.gpu.launches import Arguments, Launch, logit_arguments, padded_size, split
-from headscope_kernels.attention.gpu.preparation import DELTA, PADDING, PLANES, RUN, prepare_kernel, viewers_kernel
+from headscope_kernels.attention.gpu.preparation import DELTA, PADDING, PLANES, RUN, prepare_kernel, row_ranges_kernel
 from headscope_kernels.attention.gpu.products import INTERPRETED
 from headscope_kernels.attention.gpu.settings import Chip, Tiling, chip_of
 from headscope_kernels.attention.problem import Logits
@@ -44,7 +44,7 @@ def plan(logits: Logits, backward: Backward, chip: Chip) -> tuple[Gradients, Ten
         "VALUE": value_size,
         "BLOCK_VALUE": padded_size(value_size),
         "Table": table,
-        "Viewers": table.new_empty((batch, math.ceil(keys / RUN.value), 4)),
+        "RowRanges": table.new_empty((batch, math.ceil(keys / RUN.value), 4)),
         "Normaliser": backward.normaliser,
         "Ablated": None if backward.ablated is None else backward.ablated.contiguous(),
     }
@@ -67,7 +67,7 @@ def plan(logits: Logits, backward: Backward, chip: Chip) -> tuple[Gradients, Ten
     if tilings.take_turns:
         turns = [turns[0] | {"DV": None}, {"DK": None, "DBias": None, "SUM_BIAS": False}]
     launches += [
-        _launch(viewers_kernel, given, VIEWERS_TILING, batch, keys, "BLOCK_N"),
+        _launch(row_ranges_kernel, given, ROW_RANGES_TILING, batch, keys, "BLOCK_N"),
         _launch(prepare_kernel, given, tilings.prepare, batch * heads, rows, "BLOCK_M"),
         _launch(queries_kernel, given, tilings.queries, batch * heads, length, "BLOCK_M"),
         *(_launch(keys_kernel, given | turn, tilings.keys, batch * kv_heads, keys, "BLOCK_N") for turn in turns),

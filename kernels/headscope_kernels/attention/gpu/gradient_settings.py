@@ -6,7 +6,7 @@ import torch
 
 from headscope_kernels.attention.gpu.settings import Chip, Tiling
 
-VIEWERS_TILING = Tiling(1024, 16, 4, 1)  # 16 is a RUN of keys
+ROW_RANGES_TILING = Tiling(1024, 16, 4, 1)  # 16 is a RUN of keys
 
 
 class Tilings(NamedTuple):

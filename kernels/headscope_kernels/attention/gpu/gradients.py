@@ -104,19 +104,19 @@ def queries_kernel(
 
 
 @triton.jit
-def _rows_that_see(Viewers, sequence, first_key, positions, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+def _rows_that_see(RowRanges, sequence, first_key, positions, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     """The tiles of rows that see some key of this block, and among them a stretch that needs no mask."""
     runs, count = first_key // RUN + tl.arange(0, BLOCK_N // RUN), tl.cdiv(positions, RUN)
-    Viewers += 4 * (sequence.to(tl.int64) * count + runs)
-    begin, end = hull(tl.load(Viewers, runs < count, other=0), tl.load(Viewers + 1, runs < count, other=0))
-    inner_begin = tl.cdiv(tl.max(tl.load(Viewers + 2, runs < count, other=0)), BLOCK_M) * BLOCK_M
-    inner_end = tl.min(tl.load(Viewers + 3, runs < count, other=0)) // BLOCK_M * BLOCK_M
+    RowRanges += 4 * (sequence.to(tl.int64) * count + runs)
+    begin, end = hull(tl.load(RowRanges, runs < count, other=0), tl.load(RowRanges + 1, runs < count, other=0))
+    inner_begin = tl.cdiv(tl.max(tl.load(RowRanges + 2, runs < count, other=0)), BLOCK_M) * BLOCK_M
+    inner_end = tl.min(tl.load(RowRanges + 3, runs < count, other=0)) // BLOCK_M * BLOCK_M
     return tl.minimum(begin, end) // BLOCK_M * BLOCK_M, end, inner_begin, tl.maximum(inner_end, inner_begin)
 
 
 @triton.jit(do_not_specialize=["length", "positions"])
 def keys_kernel(
-    Q, K, V, DOut, Bias, BlockedKeys, Table, Viewers, DK, DV, DBias, q_strides, k_strides, v_strides, d_out_strides,
+    Q, K, V, DOut, Bias, BlockedKeys, Table, RowRanges, DK, DV, DBias, q_strides, k_strides, v_strides, d_out_strides,
     bias_strides, dk_strides, dv_strides, scale, softcap, to_log2, heads, group, length, positions,
     SUM_BIAS: tl.constexpr, HEAD: tl.constexpr, BLOCK_HEAD: tl.constexpr, VALUE: tl.constexpr,
     BLOCK_VALUE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
@@ -130,7 +130,7 @@ def keys_kernel(
     sequence, kv_head = pair // (heads // group), pair % (heads // group)
     keys = first_key + tl.arange(0, BLOCK_N)
     exists = keys < positions
-    begin, end, inner_begin, inner_end = _rows_that_see(Viewers, sequence, first_key, positions, BLOCK_M, BLOCK_N)
+    begin, end, inner_begin, inner_end = _rows_that_see(RowRanges, sequence, first_key, positions, BLOCK_M, BLOCK_N)
     skipped = inner_end - inner_begin
     k = load_terms(K + head_offset(k_strides, sequence, kv_head), k_strides, keys, exists, HEAD, BLOCK_HEAD)
     v = load_terms(V + head_offset(v_strides, sequence, kv_head), v_strides, keys, exists, VALUE, BLOCK_VALUE)

@@ -1,7 +1,7 @@
 """The first steps of the backward pass in Triton, which keep masks and searches out of the loops of `gradients.py`.
 
 `prepare_kernel` copies q and d_out as terms, and makes a table of what each row needs. Both are padded to whole tiles,
-and hold zeros for the rows that add nothing. `viewers_kernel` turns each row's range of keys into each key's of rows.
+and hold zeros for the rows that add nothing. `row_ranges_kernel` turns each row's range of keys into each key's of rows.
 """
 
 import triton
@@ -84,7 +84,7 @@ def prepare_kernel(
 
 
 @triton.jit(do_not_specialize=["length", "positions"])
-def viewers_kernel(KeyRanges, Viewers, length, positions, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+def row_ranges_kernel(KeyRanges, RowRanges, length, positions, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     """For each RUN of keys: a range that holds all rows that see some of it, and one of rows that see all of it."""
     runs = tl.cdiv(positions, RUN)
     KeyRanges += 2 * (tl.program_id(0) // runs).to(tl.int64) * length
@@ -100,8 +100,8 @@ def viewers_kernel(KeyRanges, Viewers, length, positions, BLOCK_M: tl.constexpr,
         inner_begin = tl.minimum(inner_begin, tl.where(whole, rows, NO_KEY))
         inner_end, count = tl.where(whole, rows + 1, inner_end), count + whole.to(tl.int32)
     lowest, highest = tl.min(inner_begin), tl.max(inner_end)
-    Viewers += 4 * tl.program_id(0).to(tl.int64)
-    tl.store(Viewers, tl.min(begin))
-    tl.store(Viewers + 1, tl.max(end))
-    tl.store(Viewers + 2, lowest)
-    tl.store(Viewers + 3, tl.where(tl.sum(count) == highest - lowest, highest, 0))  # empty, if it has gaps
+    RowRanges += 4 * tl.program_id(0).to(tl.int64)
+    tl.store(RowRanges, tl.min(begin))
+    tl.store(RowRanges + 1, tl.max(end))
+    tl.store(RowRanges + 2, lowest)
+    tl.store(RowRanges + 3, tl.where(tl.sum(count) == highest - lowest, highest, 0))  # empty, if it has gaps
