@@ -25,7 +25,7 @@ if(HEADSCOPE_SANITIZE)
 endif()
 
 pybind11_add_module(_C csrc/bindings.cpp csrc/parallel.cpp csrc/attention/launch.cpp csrc/attention/copies.cpp
-                    csrc/attention/backward_launch.cpp csrc/linalg/launch.cpp csrc/linalg/linear_launch.cpp
+                    csrc/attention/backward_launch.cpp csrc/linalg/launch.cpp csrc/linear/launch.cpp
                     csrc/linalg/subspaces.cpp csrc/linalg/svd.cpp csrc/linalg/lapack.cpp)
 target_link_libraries(_C PRIVATE Threads::Threads)
 
@@ -43,6 +43,7 @@ endfunction()
 
 add_kernel(attention baseline)
 add_kernel(linalg baseline)
+add_kernel(linear baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX2 -mavx2 -mfma -mf16c)
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
@@ -51,6 +52,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel(attention avx512_bf16 ${AVX512} -mavx512bf16)
   add_kernel(linalg avx2 ${AVX2})
   add_kernel(linalg avx512 ${AVX512})
+  add_kernel(linear avx2 ${AVX2})
+  add_kernel(linear avx512 ${AVX512})
+  add_kernel(linear avx512_bf16 ${AVX512} -mavx512bf16)
 endif()
 
 install(TARGETS _C DESTINATION headscope_kernels)

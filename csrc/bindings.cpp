@@ -10,6 +10,7 @@
 #include "dlpack.h"
 #include "linalg/lapack.h"
 #include "linalg/launch.h"
+#include "linear/launch.h"
 
 namespace py = pybind11;
 using namespace headscope;
@@ -185,7 +186,7 @@ Array as_rows(const Array& array) {
   Array rows{array.data, array.dtype, array.aligned, 2};
   const int last = array.dims - 1;
   rows.shape[0] = 1, rows.shape[1] = array.shape[last];
-  rows.stride[0] = 4 * rows.shape[1], rows.stride[1] = array.stride[last];
+  rows.stride[1] = array.stride[last], rows.stride[0] = rows.stride[1] * rows.shape[1];
   for (int i = last - 1; i >= 0; rows.shape[0] *= array.shape[i--])
     require(array.shape[i] < 2 || array.stride[i] == rows.shape[0] * rows.stride[0], "rows must be dense");
   return rows;
@@ -206,8 +207,8 @@ void bind_linalg(py::module_& module) {
   module.def(
       "linear",
       [](Array x, Array weight, Array bias, Array coefficients, Array factor, Array out, Isa isa, int threads) {
-        run_linear({as_rows(x), weight, bias, coefficients, as_rows(factor), as_rows(out)}, isa,
-                   interruptible(threads));
+        linear::run_linear({as_rows(x), weight, bias, coefficients, as_rows(factor), as_rows(out)}, isa,
+                           interruptible(threads));
       },
       kWithoutGil);
   module.def(

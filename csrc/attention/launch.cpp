@@ -33,7 +33,8 @@ std::vector<Build> usable_builds() {
 }  // namespace
 
 const Kernel& choose_kernel(const std::string& isa, Dtype dtype) {
-  for (const Build& build : usable_builds())
+  static const std::vector<Build> builds = usable_builds();
+  for (const Build& build : builds)
     if (isa == build.isa) return dtype == Dtype::bfloat16 ? *build.bfloat16_kernel : *build.kernel;
   throw std::invalid_argument("this processor cannot run the instruction set '" + isa + "'");
 }
@@ -170,6 +171,8 @@ int64_t blocks_per_task(const Kernel& kernel, const Pattern& pattern, int64_t bl
 }  // namespace
 
 void check_logits(const Logits& logits) { check(logits); }
+
+void check_instruction_set(const std::string& isa) { choose_kernel(isa, Dtype::float32); }
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;

@@ -12,6 +12,8 @@ namespace headscope::attention {
 
 // Those that this processor runs, best first.
 std::vector<std::string> instruction_sets();
+// Throws unless it is among those.
+void check_instruction_set(const std::string& isa);
 
 using NamedArrays = std::vector<std::pair<std::string, Array>>;
 

@@ -1,8 +1,6 @@
 // The inner loops of the linear algebra, compiled once per instruction set. No standard library code is used here.
 #include "bidiagonal.h"
 #include "doubles.h"
-#include "few_rows.h"
-#include "linear.h"
 #include "unpacked.h"
 
 namespace headscope::linalg {
@@ -136,7 +134,6 @@ constexpr Routines<T> kRoutines{load<T, T>, load<T, double>, multiply<T>, multip
 
 }  // namespace
 
-const Kernel HEADSCOPE_KERNEL{kRoutines<float>, kRoutines<double>, eigen,         small_svd,
-                              linear,           stream_outputs,    stream_inputs, add_sums};
+const Kernel HEADSCOPE_KERNEL{kRoutines<float>, kRoutines<double>, eigen, small_svd};
 
 }  // namespace headscope::linalg

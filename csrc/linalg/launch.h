@@ -28,7 +28,4 @@ void run_cosines(Array first, Array second, Array out, const std::string& isa, T
 // M or N may be left out of its shape where that is 1.
 void run_angles(Array first, Array second, Array out, const std::string& isa, Threads threads);
 
-// A linear layer, with its activation.
-void run_linear(const Linear& layer, const std::string& isa, Threads threads);
-
 }  // namespace headscope::linalg

@@ -40,6 +40,18 @@ constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
 // kDepth rows of a tile's width of b fit the first-level cache, and kBlockRows x kDepth of a the second.
 constexpr int kDepth = 128, kBlockRows = 32 * kTileRows;
 
+#if defined(__AVX512BF16__)
+// In this build each word holds two bfloat16, neighbours along the axis that the product sums over.
+HEADSCOPE_INLINE Floats add_product(Floats sum, float a, Floats b) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_ps(a), (__m512bh)b);
+}
+#else
+template <class T, class Vector>
+HEADSCOPE_INLINE Vector add_product(Vector sum, T a, Vector b) {
+  return sum + a * b;
+}
+#endif
+
 struct FromZero {};
 
 // finish(i, j, vector j of row i of a b), for `count` vectors of each of the up to kTileRows rows of a.
@@ -63,7 +75,7 @@ HEADSCOPE_INLINE void multiply_tile(View<T> a, T* b_rows, int64_t b_step, int co
     const auto* b = vectors(b_rows + k * b_step);
     UNROLLED_FOR (int i = 0; i < Rows; ++i) {
       const T entry = a.data[i * a.row_step + k * a.column_step];
-      UNROLLED_FOR (int j = 0; j < Vectors; ++j) sums[i][j] += entry * b[j];
+      UNROLLED_FOR (int j = 0; j < Vectors; ++j) sums[i][j] = add_product(sums[i][j], entry, b[j]);
     }
   }
   UNROLLED_FOR (int i = 0; i < Rows; ++i)

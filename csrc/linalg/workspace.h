@@ -13,9 +13,7 @@
 namespace headscope::linalg {
 
 inline const Kernel& choose_kernel(const std::string& isa) {
-  static const auto usable = attention::instruction_sets();
-  if (std::find(usable.begin(), usable.end(), isa) == usable.end())
-    throw std::invalid_argument("this processor cannot run the instruction set '" + isa + "'");
+  attention::check_instruction_set(isa);
 #if defined(__x86_64__)
   if (isa != "baseline") return isa == "avx2" ? avx2_kernel : avx512_kernel;
 #endif

@@ -196,7 +196,6 @@ def test_the_copying_score_by_its_definition():
     ("call", "message"),
     [
         (lambda m: headscope.ablation_sweep(m, SEQUENCES, metric="f1"), "unknown metric"),
-        (lambda m: headscope.evaluate(m, SEQUENCES, metric=lambda logits: logits[:, 0]), "takes two arguments"),
         (lambda m: headscope.ablation_sweep(m, SEQUENCES, metric=lambda x, at: x.sum()), "one value for each"),
         (lambda m: headscope.ablation_sweep(m, SEQUENCES, metric=headscope.logit_difference([1, 2], 3)), "3 rows"),
         (lambda m: headscope.ablation_sweep(m, SEQUENCES, metric=headscope.logit_difference(VOCAB, 3)), "vocabulary"),
@@ -216,6 +215,11 @@ def test_the_copying_score_by_its_definition():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call(tiny_model("llama"))
+
+
+def test_a_metric_of_one_argument_is_told_what_it_must_take():
+    with pytest.raises(TypeError, match="takes two arguments"):
+        headscope.evaluate(tiny_model("llama"), SEQUENCES, metric=lambda logits: logits[:, 0])
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,19 @@ def test_every_edge_of_a_tile_gives_the_exact_sum_of_integers(transposed):
         assert torch.equal(linear.linear(x, weight, bias), F.linear(x, weight, bias)), (rows, inputs, outputs)
 
 
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize("offset", [0, 1])
+def test_bfloat16_gives_the_rounded_sum_of_integers(monkeypatch, isa, offset):
+    monkeypatch.setenv("HEADSCOPE_ISA", isa)
+    torch.manual_seed(0)
+    for rows, inputs, outputs in itertools.product((1, 11, 45, 70), (2, 17, 34, 514, 1060), (1, 67, 279)):
+        sizes = (rows, inputs), (outputs, inputs)
+        x, weight = (torch.randint(-9, 9, (offset + a * b,)).bfloat16()[offset:].view(a, b) for a, b in sizes)
+        bias = torch.randint(-9, 9, (outputs,)).bfloat16()
+        truth = F.linear(x.float(), weight.float(), bias.float()).bfloat16()
+        assert torch.equal(libraries.our_linear(x, weight, bias), truth), (rows, inputs, outputs)
+
+
 @pytest.mark.usefixtures("library")
 @pytest.mark.parametrize("name", ACTIVATIONS)
 @pytest.mark.parametrize("gated", [False, True])

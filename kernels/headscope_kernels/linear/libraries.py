@@ -29,6 +29,8 @@ EMULATED = {
 }
 
 _MARGIN = 1.05  # ours may be this much slower, since it applies an activation while the result is in cache
+# With few rows it may be slower still: a race runs in cache, and ours alone fetches the weights as it multiplies.
+_FEW_ROWS, _FEW_ROWS_MARGIN = 32, 1.25
 _ROUNDS = 5
 _FEWEST_ROWS = 4  # with fewer, a product only waits for the weights to arrive from memory
 _SAMPLE_ROWS_PER_THREAD, _SAMPLE_WIDTH = 128, 2048
@@ -40,8 +42,12 @@ def our_linear(
 ) -> Tensor:
     """x is [..., K]. The sums are float32 whatever the dtype."""
     out = torch.empty(*x.shape[:-1], weight.shape[0], dtype=torch.float32, device=x.device)
-    operands = buffer(x.float().contiguous()), buffer(weight, aligned=False), buffer(_widened(bias))
-    C.linear(*operands, coefficients, buffer(factor), buffer(out), instruction_set(), torch.get_num_threads())
+    dense, isa = x.contiguous(), instruction_set()
+    in_pairs = x.dtype is weight.dtype is torch.bfloat16 and isa == "avx512_bf16" and weight.is_contiguous()
+    if not (in_pairs and x.shape[-1] % 2 == 0 and dense.data_ptr() % 4 == 0):
+        dense = dense.float()
+    operands = buffer(dense), buffer(weight, aligned=False), buffer(_widened(bias))
+    C.linear(*operands, coefficients, buffer(factor), buffer(out), isa, torch.get_num_threads())
     return out if x.dtype is torch.float32 else out.to(x.dtype)
 
 
@@ -100,12 +106,12 @@ def choose(x: Tensor, weight: Tensor) -> str:
 
 def _race(x: Tensor, weight: Tensor) -> str:
     """Each library's best time counts. The race goes on while ours is behind, since noise may have held it up."""
-    seconds = dict.fromkeys(LIBRARIES, float("inf"))
+    seconds, margin = dict.fromkeys(LIBRARIES, float("inf")), _FEW_ROWS_MARGIN if len(x) <= _FEW_ROWS else _MARGIN
     for finished in range(1, _ROUNDS + 1):
         for name, product in LIBRARIES.items():
             start = time.perf_counter()
             product(x, weight, None)
             seconds[name] = min(seconds[name], time.perf_counter() - start)
-        if finished > 1 and seconds["headscope"] <= _MARGIN * seconds["torch"]:  # the first round only warms up
+        if finished > 1 and seconds["headscope"] <= margin * seconds["torch"]:  # the first round only warms up
             return "headscope"
     return "torch"

@@ -1,7 +1,8 @@
 """The first steps of the backward pass in Triton, which keep masks and searches out of the loops of `gradients.py`.
 
 `prepare_kernel` copies q and d_out as terms, and makes a table of what each row needs. Both are padded to whole tiles,
-and hold zeros for the rows that add nothing. `row_ranges_kernel` turns each row's range of keys into each key's of rows.
+and hold zeros for the rows that add nothing. `row_ranges_kernel` turns each row's range of keys into each key's range
+of rows.
 """
 
 import triton

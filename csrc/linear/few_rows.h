@@ -1,11 +1,11 @@
 // One task of a linear layer with few rows, which spends its time waiting for the weight. So the weight is read once,
 // in the order in which it is stored, and the next part is fetched beside the multiplications.
-// Every entry is summed in the same order as in linear.h, so the results have the same bits.
+// Every entry is summed in the same order as in packed.h, so the results have the same bits.
 #pragma once
 
-#include "linear.h"
+#include "packed.h"
 
-namespace headscope::linalg {
+namespace headscope::linear {
 namespace {
 
 // to[k][v] = column k of the kLanes rows of x from v * kLanes on.
@@ -111,4 +111,4 @@ void add_sums(const Linear& layer, LinearTask task, int64_t first, int64_t stop,
 }
 
 }  // namespace
-}  // namespace headscope::linalg
+}  // namespace headscope::linear

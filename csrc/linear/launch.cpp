@@ -1,12 +1,15 @@
-// A linear layer's entry point: it checks the arguments and shares out the work.
+#include "launch.h"
+
 #include <algorithm>
 #include <vector>
 
-#include "launch.h"
-#include "workspace.h"
+#include "attention/launch.h"
+#include "checks.h"
 
-namespace headscope::linalg {
+namespace headscope::linear {
 namespace {
+
+float* scratch(int64_t size) { return reinterpret_cast<float*>(attention::thread_scratch(size * sizeof(float))); }
 
 // The output's columns in strips of about equal width, each a whole number of units but the last.
 struct Strips {
@@ -31,8 +34,7 @@ void run_packed(const Linear& layer, const Kernel& kernel, Threads threads) {
   parallel_for(bands * strips.count, threads, [&](int64_t index) {
     const int64_t band = index / strips.count, strip = index % strips.count;
     const LinearTask task = strips.task(strip, band * M / bands, (band + 1) * M / bands, strip + count);
-    Workspace space(kernel);
-    kernel.linear(layer, task, space.vector<float>(kPackedDepth * kPackedColumns));
+    kernel.multiply_packed(layer, task, scratch(kPackedDepth * kPackedColumns));
   });
 }
 
@@ -40,8 +42,7 @@ void run_by_outputs(const Linear& layer, const Kernel& kernel, Threads threads) 
   const int64_t M = layer.out.shape[0], N = layer.out.shape[1], K = layer.x.shape[1], count = threads.count;
   const Strips strips(N, kPanelColumns / 4, ceil_div(ceil_div(N, kStreamedColumns), count) * count);
   parallel_for(strips.count, threads, [&](int64_t strip) {
-    Workspace space(kernel);
-    kernel.stream_outputs(layer, strips.task(strip, 0, M), space.vector<float>(kFewRows * (K + kPanelColumns)));
+    kernel.stream_outputs(layer, strips.task(strip, 0, M), scratch(kFewRows * (K + kPanelColumns)));
   });
 }
 
@@ -56,17 +57,35 @@ void run_by_inputs(const Linear& layer, const Kernel& kernel, Threads threads) {
                   stop = std::min(first + depth, K);
     const Turn turn{&added[strip], block};
     const LinearTask task = strips.task(strip, 0, M);
-    Workspace space(kernel);
-    float* const sums = space.vector<float>(M * kStreamedColumns);
+    float* const sums = scratch(M * kStreamedColumns);
     kernel.stream_inputs(layer, task, first, stop, sums);
     turn.wait();
     kernel.add_sums(layer, task, first, stop, sums);
   });
 }
 
+const Kernel& choose_kernel(const std::string& isa, [[maybe_unused]] bool in_pairs) {
+  attention::check_instruction_set(isa);
+#if defined(__x86_64__)
+  if (isa != "baseline") return in_pairs ? avx512_bf16_kernel : isa == "avx2" ? avx2_kernel : avx512_kernel;
+#endif
+  return baseline_kernel;
+}
+
+// Dense rows of bfloat16, as words of two.
+Array as_pairs(Array a) {
+  require(a.data && a.dims == 2 && a.dtype == Dtype::bfloat16 && a.shape[1] % 2 == 0 && a.stride[1] == 2,
+          "a bfloat16 x and its weight must be bfloat16, with dense rows of even length");
+  a.dtype = Dtype::float32, a.shape[1] /= 2, a.stride[1] = 4;
+  a.aligned = (reinterpret_cast<uintptr_t>(a.data) | a.stride[0]) % 4 == 0;
+  return a;
+}
+
 }  // namespace
 
-void run_linear(const Linear& layer, const std::string& isa, Threads threads) {
+void run_linear(Linear layer, const std::string& isa, Threads threads) {
+  const bool in_pairs = isa == "avx512_bf16" && layer.x.dtype == Dtype::bfloat16;
+  if (in_pairs) layer.x = as_pairs(layer.x), layer.weight = as_pairs(layer.weight);
   const int64_t M = layer.out.shape[0], N = layer.out.shape[1], K = layer.x.shape[1];
   require(layer.out.data && !layer.x.data == !layer.weight.data, "out is required, and x comes with its weight");
   require(!layer.x.data || K > 0, "x must have columns");
@@ -91,7 +110,7 @@ void run_linear(const Linear& layer, const std::string& isa, Threads threads) {
     else if (M >= kFewestLanes)
       run = run_by_outputs;
   }
-  run(layer, choose_kernel(isa), {std::max(threads.count, 1), threads.poll});
+  run(layer, choose_kernel(isa, in_pairs), {std::max(threads.count, 1), threads.poll});
 }
 
-}  // namespace headscope::linalg
+}  // namespace headscope::linear

@@ -3,10 +3,13 @@
 #pragma once
 
 #include "convert.h"
-#include "multiply.h"
+#include "linalg/multiply.h"
+#include "problem.h"
 
-namespace headscope::linalg {
+namespace headscope::linear {
 namespace {
+
+using linalg::kTileRows, linalg::kTileVectors, linalg::multiply_tile, linalg::vector_count, linalg::View;
 
 constexpr int kTileColumns = kTileVectors * kLanes;
 static_assert(kPanelColumns % kTileColumns == 0);
@@ -135,7 +138,7 @@ inline void add_block(const Linear& layer, LinearTask task, int64_t k, int depth
   }
 }
 
-void linear(const Linear& layer, LinearTask task, float* packed) {
+void multiply_packed(const Linear& layer, LinearTask task, float* packed) {
   if (!layer.x.data) {
     for (int64_t i = 0; i < task.rows; ++i) finish_row(layer, task, task.first_row + i);
     return;
@@ -153,4 +156,4 @@ void linear(const Linear& layer, LinearTask task, float* packed) {
 }
 
 }  // namespace
-}  // namespace headscope::linalg
+}  // namespace headscope::linear
