@@ -5,13 +5,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from headscope.batches.lines import Lines
-from headscope.batches.regular_rows import regular_rows
-
 DELIMITERS = ",;\t|"
 _TITLE_LINES = 20  # a table's header may stand this far down
 _MAX_FIELD_CHARACTERS = 2**28
-_MAX_REGULAR_BYTES = 2**22  # of a row; one that spans blocks is searched again with each of them
 
 
 def _own_parser() -> Any:
@@ -32,60 +28,35 @@ class _Header(NamedTuple):
     place: int  # of the column, among the cells
     delimiter: str
 
-    @property
-    def is_spaced(self) -> bool:
-        """Whether a space follows each delimiter."""
-        return self.cells[-1].startswith(" ")
+
+def read_column(lines: Iterator[str], name: str, column: str) -> Iterator[str]:
+    """The column's text in each row. `name` is the file's, for messages."""
+    top = list(itertools.islice(lines, _TITLE_LINES))
+    header = _find_header(top, name, column)
+    return (row[header.place] if row else "" for _, row in _rows(top, lines, name, header))
 
 
-def read_column(lines: Lines, column: str) -> Iterator[list[str]]:
-    """The column's text in each row, for one row or many at a time."""
-    header = _find_header(lines.top(_TITLE_LINES, whole=True), lines.name, column)
-    irregular_until = 0  # a line's number
-    for _, blanks, row in _rows(lines, header):
-        yield from itertools.repeat([""], blanks)
-        yield [row[header.place]]
-        # Rows as wide as one that `_rows` has just accepted change nothing that it keeps track of.
-        if lines.count >= irregular_until and len(row) == len(header.cells) and not header.is_spaced:
-            yield from _while_regular(lines, header)
-            irregular_until = lines.count + lines.unread().count(b"\n")
-
-
-def read_rows(lines: Lines, spellings: Sequence[str]) -> Iterator[tuple[int, list[tuple[str, str]]]]:
+def read_rows(lines: Iterator[str], name: str, spellings: Sequence[str]) -> Iterator[tuple[int, list[tuple[str, str]]]]:
     """Each row's line, and its cells with their columns' names. The header names a column in one of `spellings`."""
-    top = lines.top(_TITLE_LINES, whole=True)
+    top = list(itertools.islice(lines, _TITLE_LINES))
     column = next((column for line in top for column in spellings if _naming(line, column)[1]), None)
     if column is None:
         first = next((line.strip() for line in top if line.strip()), "")
-        raise ValueError(f"{lines.name} has no header with a column {spellings[0]!r}; it begins {first[:100]!r}")
-    header = _find_header(top, lines.name, column)
+        raise ValueError(f"{name} has no header with a column {spellings[0]!r}; it begins {first[:100]!r}")
+    header = _find_header(top, name, column)
     names = [cell.strip('"') for cell in _stripped(header.cells)]
-    for number, _, row in _rows(lines, header):
+    for number, row in _rows(top, lines, name, header):
         if any(_stripped(row)):
             yield number, list(itertools.zip_longest(names, row, fillvalue=""))
 
 
-def _while_regular(lines: Lines, header: _Header) -> Iterator[list[str]]:
-    """Reads the column a block at a time, up to a block with an irregular row, a blank one or another header."""
-    names = _stripped(header.cells)
-    while rows := regular_rows(lines.unread(), header.delimiter, len(names), header.place, names[header.place]):
-        doubtful = map(_stripped, csv.reader(rows.doubtful, delimiter=header.delimiter))
-        if any(cells == names or not any(cells) for cells in doubtful):
-            return
-        lines.skip(rows.size, rows.lines)
-        yield rows.texts
-        if not lines.fill(_MAX_REGULAR_BYTES):
-            return
-
-
-def _rows(lines: Lines, found: _Header) -> Iterator[tuple[int, int, list[str]]]:
-    """The rows under the header, each with its first line's number and the number of empty texts before it."""
+def _rows(top: list[str], lines: Iterator[str], name: str, found: _Header) -> Iterator[tuple[int, list[str]]]:
+    """The rows under the header, each with its first line's number."""
     skipped, header, index, delimiter = found
     names = _stripped(header)
     alone = sum(map(bool, names)) == 1
-    rows = csv.reader(
-        itertools.islice(lines, skipped, None), delimiter=delimiter, strict=True, skipinitialspace=found.is_spaced
-    )
+    body = itertools.chain(top[skipped:], lines)
+    rows = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=header[-1].startswith(" "))
     start, widths, blanks = skipped + 1, set[int](), 0
     try:
         for row in rows:
@@ -99,19 +70,21 @@ def _rows(lines: Lines, found: _Header) -> Iterator[tuple[int, int, list[str]]]:
                 if len(row) <= index or any(cells[len(header) :]) or shifted:
                     count = len(row) if len(row) != len(header) else f"an earlier row has {max(widths)}"
                     raise ValueError(
-                        f"{lines.name}, line {start}: {count} fields under {len(header)} columns; "
+                        f"{name}, line {start}: {count} fields under {len(header)} columns; "
                         f"quote text that holds {delimiter!r}"
                     )
                 if delimiter == "\t" and _holds_whole_rows(row):
                     raise csv.Error("a quote runs on into other rows")
-                yield start, blanks, row
+                if blanks:
+                    yield from itertools.repeat((start, []), blanks)
+                yield start, row
                 blanks = 0
-            start = lines.count + 1
+            start = skipped + rows.line_num + 1
     except csv.Error as error:
         reason = "text follows a closing quote" if "expected after" in str(error) else error
         raise ValueError(
-            f"{lines.name}, line {start}: {reason}. A field that begins with a quote must end with one, and have the "
-            "quotes inside it doubled; or save the texts as .jsonl"
+            f"{name}, line {start}: {reason}. A field that begins with a quote must end with one, and have the quotes "
+            "inside it doubled; or save the texts as .jsonl"
         ) from None
 
 

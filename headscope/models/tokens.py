@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import transformers
 from torch import Tensor
 
 from headscope.core.arguments import integers
@@ -36,16 +35,6 @@ def _take_apart(ids: list[int], added: list[int]) -> Tokenized:
     if closing and body[-len(closing) :] == closing:
         body = body[: -len(closing)]
     return Tokenized(opening, body, closing)
-
-
-def _plain_backend(tokenizer: Any) -> Any:
-    """The Rust tokenizer inside, if a call would only hand it the texts; else None."""
-    kind, plain = type(tokenizer), transformers.TokenizersBackend
-    if not (issubclass(kind, plain) and kind.__call__ is plain.__call__ and kind._encode_plus is plain._encode_plus):
-        return None
-    backend = tokenizer.backend_tokenizer  # it keeps the settings of the last call
-    is_reset = backend.truncation is None and backend.padding is None and not hasattr(kind, "_switch_to_input_mode")
-    return backend if is_reset and backend.encode_special_tokens == tokenizer.split_special_tokens else None
 
 
 def saved_tokenizer(source: str) -> Any:
@@ -107,8 +96,6 @@ class Vocabulary:
 
     def tokenize(self, texts: list[str]) -> list[Tokenized]:
         """With the tokenizer's special tokens once, also where a text spells them out, as a rendered chat does."""
-        if backend := _plain_backend(self.tokenizer):  # it can skip the offsets, which take a quarter of the time
-            return [_take_apart(each.ids, each.special_tokens_mask) for each in backend.encode_batch_fast(texts)]
         encoded = self.tokenizer(texts, return_special_tokens_mask=True, verbose=False)
         return list(map(_take_apart, encoded["input_ids"], encoded["special_tokens_mask"]))
 

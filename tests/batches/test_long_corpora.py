@@ -1,4 +1,4 @@
-"""Files are read in blocks, and texts are tokenized in groups. Neither shows in the results."""
+"""Long files give their texts and name their faults, and tokenizing texts in groups does not show in the results."""
 
 import copy
 import csv
@@ -12,7 +12,6 @@ import tracemalloc
 import pytest
 
 import headscope
-from headscope.batches import lines, tables
 from letters import letter_tokenizer
 from spellers import trained_tokenizer
 from tiny import build, tiny_model
@@ -21,13 +20,12 @@ PARTS = ["text", "word ", " ", "é", "…", "😀", '"', '""', ",", ";", "\n", "
 ROWS = "".join(f'{number},"row, {number}\nends",x\n' for number in range(30)).encode()
 
 
-@pytest.fixture(params=[1, 7, 100, 2**19])
-def read(request, tmp_path, monkeypatch):
+@pytest.fixture
+def read(tmp_path):
     def read(name, content):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         return list(headscope.read_texts(tmp_path / name))
 
-    monkeypatch.setattr(lines, "_BLOCK", request.param)
     return read
 
 
@@ -45,14 +43,6 @@ def test_a_table_gives_the_texts_that_were_written(read, line_end, delimiter, pl
         row.insert(place, text)
     csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows(rows)
     assert read("a.csv", "\ufeff" + file.getvalue().replace("\n", line_end)) == texts
-
-
-@pytest.mark.parametrize("text", ['"Said ""é"", twice"', 'a 5" nail'])
-def test_regular_rows_are_not_parsed_one_at_a_time(read, monkeypatch, text):
-    parsed, parse = [], tables._rows
-    monkeypatch.setattr(tables, "_rows", lambda *args: (parsed.append(row) or row for row in parse(*args)))
-    assert read("a.csv", "id,text\n" + f"1,{text}\n" * 50) == next(csv.reader([text])) * 50
-    assert len(parsed) == 1
 
 
 @pytest.mark.parametrize("row", ["\n", ",,\n", ' ,"\n",\u3000\n', "id,text,note\n", '\ufeffid, text ,"note"\n'])
@@ -84,8 +74,7 @@ def test_a_quote_that_joins_rows_far_down_is_found(read):
 
 
 def test_plain_text_is_cut_between_lines_and_its_faults_are_found(read, monkeypatch):
-    monkeypatch.setattr("headscope.batches.corpus.PIECE", 10)
-    monkeypatch.setattr(lines, "PIECE", 10)
+    monkeypatch.setattr("headscope.batches.corpus._PIECE_CHARACTERS", 10)
     expected = ["one\ntwo\nthree\n\n", "é" * 10, "éé\nend"]
     assert read("a.txt", " \r\n" + "".join(expected).replace("\n", "\r\n") + "\n") == expected
     with pytest.raises(ValueError, match="line 32: not UTF-8"):
