@@ -25,8 +25,10 @@ _TINY = 2048  # entries: no BLAS starts threads for such a matrix, and limiting 
 
 
 def svd(left: Tensor, right: Tensor | None, u: Tensor | None, s: Tensor, vh: Tensor | None) -> None:
+    if right is None and left.dtype is torch.float64 and _is_lone(left.shape):
+        return reference.svd(left, right, u, s, vh)  # it is one call of LAPACK, and torch's is no slower
     arrays = buffer(left), buffer(right), buffer(u), buffer(s), buffer(vh)
-    _with_lapack(C.svd, arrays, left.shape, always_limit=right is not None)
+    return _with_lapack(C.svd, arrays, left.shape, always_limit=right is not None)
 
 
 def r_factor(matrices: Tensor) -> Tensor:
@@ -71,9 +73,14 @@ def _with_lapack(kernel: Callable[..., None], arrays: Any, shape: Sequence[int],
         if m * n <= _TINY and not always_limit:
             kernel(*arrays, instruction_set(), threads)
             return
-        inner = min(threads, _usable_cores()) if min(m, n) >= _LARGE and 2 * math.prod(shape[:-2]) <= threads else 1
+        inner = min(threads, _usable_cores()) if _is_lone(shape) else 1
         with _BLAS.limit(limits=inner):
             kernel(*arrays, instruction_set(), threads // inner)
+
+
+def _is_lone(shape: Sequence[int]) -> bool:
+    """Whether the matrices [..., m, n] are large, and too few to go round the threads."""
+    return min(shape[-2:]) >= _LARGE and 2 * math.prod(shape[:-2]) <= torch.get_num_threads()
 
 
 def _usable_cores() -> int:
