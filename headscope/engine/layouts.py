@@ -25,8 +25,7 @@ def open_layout(model: ModelLike, revision: str | None = None, stack: str | None
     Reading a loaded model's weight fails if it has changed since.
     """
     if isinstance(model, str | os.PathLike):
-        name, config = os.fspath(model), load_config(model, revision)
-        revision = getattr(config, "_commit_hash", None) or revision  # shards read later must be of this version
+        name, (config, revision) = os.fspath(model), load_config(model, revision)
         _refuse_quantised(config)
         if stack is None and not config.is_encoder_decoder and config.get_text_config().model_type in FAMILIES:
             return named_layout(name, config.get_text_config(), checkpoint_tensors(name, revision))

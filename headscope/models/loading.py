@@ -13,7 +13,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from torch import nn
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file, extract_commit_hash
 
 from headscope.core.devices import cpu_by_default
 from headscope.core.files import PathLike
@@ -60,9 +60,14 @@ def check_device(device: str | torch.device) -> torch.device:
         raise ValueError(f"cannot use the device {str(device)!r}: {error}") from error
 
 
-def load_config(name: str | os.PathLike[str], revision: str | None = None) -> Any:
+def load_config(name: str | os.PathLike[str], revision: str | None = None) -> tuple[Any, str | None]:
+    """With the commit that a hub model's revision stands for, so that its other files can be of the same version."""
     try:
-        return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        if not os.path.exists(name):
+            revision = (
+                extract_commit_hash(cached_file(os.fspath(name), CONFIG_NAME, revision=revision), None) or revision
+            )
+        return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False), revision
     except (OSError, ValueError) as error:
         raise ValueError(
             f"cannot load {os.fspath(name)!r} as a hub name or a model folder: {printable(error)}"
@@ -92,16 +97,16 @@ def load_model(
         >>> model = headscope.load_model("distilbert/distilgpt2")
     """
     device = check_device(device)
-    config = load_config(name, revision)
+    config, commit = load_config(name, revision)
     saved_as = (config.architectures or ["AutoModel"])[0]
     model_class = getattr(transformers, saved_as, transformers.AutoModel)
     try:
         with quietly():
             model, report = model_class.from_pretrained(
-                os.path.abspath(name) if os.path.isdir(name) else _with_safetensors(os.fspath(name), revision),
+                os.path.abspath(name) if os.path.isdir(name) else _with_safetensors(os.fspath(name), commit),
                 config=config,
                 dtype=dtype,
-                revision=revision,
+                revision=commit,
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import headscope
-from headscope.models import loading
+from headscope.models import checkpoint, loading
 from letters import letter_tokenizer
 from tiny import build, tiny_model
 
@@ -56,7 +56,7 @@ def test_loading_is_quiet_and_other_threads_see_no_change(tmp_path, monkeypatch,
 
 
 def test_a_hub_model_without_safetensors_is_refused_before_transformers_would_convert_it(monkeypatch):
-    monkeypatch.setattr(loading, "load_config", lambda *_: transformers.GPT2Config(architectures=["GPT2Model"]))
+    monkeypatch.setattr(loading, "load_config", lambda *_: (transformers.GPT2Config(architectures=["GPT2Model"]), None))
     monkeypatch.setattr(loading, "cached_file", lambda *args, **kwargs: None)
     monkeypatch.setattr(transformers.GPT2Model, "from_pretrained", lambda *args, **kwargs: pytest.fail("it loaded"))
     with pytest.raises(ValueError, match=r"it has no model\.safetensors"):
@@ -95,3 +95,13 @@ def test_loading_refuses_pickles_remote_code_and_missing_weights(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
     with pytest.raises(ValueError, match="custom code"):
         headscope.load_model(tmp_path)
+
+
+@pytest.mark.hub
+def test_the_files_of_a_hub_model_are_all_of_one_commit(monkeypatch):
+    asked, find = [], checkpoint.cached_file
+    monkeypatch.setattr(
+        checkpoint, "cached_file", lambda *args, **kwargs: asked.append(kwargs) or find(*args, **kwargs)
+    )
+    headscope.head_weights("distilbert/distilgpt2")
+    assert {len(each["revision"]) for each in asked} == {40}
