@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,18 @@ def lookback_spans(prompt_width: int) -> dict[str, tuple[int, int]]:
     return {LOOKBACK: (0, prompt_width), _GENERATED: (prompt_width, MAX_LENGTH)}
 
 
+class _Indices(NamedTuple):
+    """Where a part's tokens stand in what the attention was given. The last two tensors are on its device."""
+
+    rows: Tensor  # [b, 1]
+    queries: Tensor  # [b, t]
+    keys: Tensor  # [b, S]
+    key_columns: Tensor  # [b, S], in the batch; -1 for padding
+    counted: Tensor  # [b, t, 1]
+    in_order: Tensor  # the keys' columns, with padding after them all
+    in_place: bool  # they are all of its tokens, in order
+
+
 @dataclass
 class Part:
     """Sequences that share a call of the kernel, with their queries from position `first` on."""
@@ -37,8 +49,11 @@ class Part:
     first: int
     picker: Picker | None
     plans: dict[torch.device, ScorePlan] = field(default_factory=dict)
+    kept: dict[torch.device, Tensor] = field(default_factory=dict)  # the indices of the wanted names in each plan
     sums: dict[int, Tensor] = field(default_factory=dict)  # by layer, [names, b, heads]
     counts: Tensor | None = None  # [names, b]
+    indices: dict[Any, _Indices] = field(default_factory=dict)  # by the device, and the keys that a layer holds
+    ranges: tuple[Tensor, Tensor] | None = None  # the latest `Attended.seen`, and its ranges of keys
 
     @property
     def places(self) -> tuple[Tensor, Tensor]:
@@ -70,7 +85,8 @@ class Round:
             call = self._call(part, attended)
             if call.device not in part.plans:
                 part.plans[call.device] = self._plan(part, call.device)
-            plan, kept = part.plans[call.device], self._kept(part, call.device)
+                part.kept[call.device] = self._kept(part, call.device)
+            plan, kept = part.plans[call.device], part.kept[call.device]
             measured = call.measure(with_strongest_keys(plan.request) if part.picker else plan.request)
             values = plan.values(measured)  # [names, b, heads, t]
             self.backends.add(call.backend)
@@ -89,7 +105,7 @@ class Round:
         with self._downloads as downloads:
             for part in self.parts:
                 device, plan = next(iter(part.plans.items()))
-                downloads.then(partial(setattr, part, "counts"), plan.counts.sum(2)[self._kept(part, device)])
+                downloads.then(partial(setattr, part, "counts"), plan.counts.sum(2)[part.kept[device]])
                 if part.picker:
                     part.picker.finish(downloads)
 
@@ -121,32 +137,29 @@ class Round:
 
     def _call(self, part: Part, attended: Attended) -> FusedCall:
         """With the tokens where `score_heads` has them: each sequence in a row of its own, padded on the right."""
-        (rows, columns), micro, device = part.places, part.micro, attended.q.device
-        assert self.scorer.query_mask is not None
-        counted = to_device(self.scorer.query_mask[rows, columns] & (columns >= 0), device)[..., None]
-        key_columns = (micro.source or micro).columns
-        queries = (columns - self.columns.start).clamp(0, len(self.columns) - 1)
-        keys = (key_columns - attended.first_key).clamp(0, attended.k.shape[2] - 1)
-        q, k = (
-            select(x.transpose(1, 2), at).transpose(1, 2)
-            for x, at in ((attended.q, (rows, queries)), (attended.k, (rows, keys)))
-        )
+        device, held = attended.q.device, (attended.first_key, attended.k.shape[2])
+        if (device, held) not in part.indices:
+            part.indices[device, held] = self._indices(part, attended)
+        rows, queries, keys, key_columns, counted, in_order, in_place = part.indices[device, held]
+        q, k, seen = attended.q, attended.k, attended.seen
+        if not in_place:
+            q, k = (select(x.transpose(1, 2), (rows, at)).transpose(1, 2) for x, at in ((q, queries), (k, keys)))
+            seen = select(seen, (rows, queries))
         q, k = (x if x.dtype in DTYPES else x.float() for x in (q, k))
 
-        seen, in_order = select(attended.seen, (rows, queries)), key_columns.where(key_columns >= 0, MAX_LENGTH)
-        ranges = torch.searchsorted(to_device(in_order, device), seen[..., :2].flatten(1).contiguous()).view(
-            *queries.shape, 2
-        )
-        if attended.bias is None or self._packed:
-            wrong = counted & (seen[..., 2:] >= 0) & (seen[..., 2:] != ranges.diff())
-            self._downloads.then(self._note_masks, wrong.any())
+        if part.ranges is None or part.ranges[0] is not attended.seen:  # most layers share their mask
+            ranges = torch.searchsorted(in_order, seen[..., :2].flatten(1).contiguous()).view(*queries.shape, 2)
+            if attended.bias is None or self._packed:
+                wrong = counted & (seen[..., 2:] >= 0) & (seen[..., 2:] != ranges.diff())
+                self._downloads.then(self._note_masks, wrong.any())
+            part.ranges = attended.seen, (ranges * counted).int()
         bias = attended.bias
         if bias is not None:
             bias = bias if bias.stride(1) else bias[:, :1]  # a mask is the same for all heads
             bias = select(bias.movedim(1, 3), (rows[..., None], queries[..., None], keys[:, None])).movedim(3, 1)
             bias = bias.contiguous()
         options: dict[str, Any] = {"scale": attended.scale, "softcap": attended.softcap, "sinks": attended.sinks}
-        call = fused_call(q, k, k, (ranges * counted).int(), self._causal, self._backend, bias=bias, **options)
+        call = fused_call(q, k, k, part.ranges[1], self._causal, self._backend, bias=bias, **options)
         call.needs_output = False
         if blocked := attended.blocked:
             bits = (
@@ -155,6 +168,19 @@ class Round:
             )
             call.block(Blocked(*(to_device(x.contiguous(), device) for x in bits)))
         return call
+
+    def _indices(self, part: Part, attended: Attended) -> _Indices:
+        (rows, columns), device = part.places, attended.q.device
+        assert self.scorer.query_mask is not None
+        counted = self.scorer.query_mask[rows, columns] & (columns >= 0)
+        key_columns = (part.micro.source or part.micro).columns
+        queries = (columns - self.columns.start).clamp(0, len(self.columns) - 1)
+        keys = (key_columns - attended.first_key).clamp(0, attended.k.shape[2] - 1)
+        in_order = key_columns.where(key_columns >= 0, MAX_LENGTH)
+        sizes = (rows.T, len(attended.q)), (queries, attended.q.shape[2]), (keys, attended.k.shape[2])
+        in_place = all(at.shape[1] == size and bool((at == torch.arange(size)).all()) for at, size in sizes)
+        counted, in_order = to_device(counted[..., None], device), to_device(in_order, device)
+        return _Indices(rows, queries, keys, key_columns, counted, in_order, in_place)
 
     def _note_masks(self, wrong: Tensor) -> None:
         self.masks_understood &= not wrong
