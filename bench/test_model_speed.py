@@ -4,6 +4,7 @@ from functools import lru_cache, partial
 
 import pytest
 import torch
+import transformers
 from transformer_lens.model_bridge import TransformerBridge
 
 import headscope
@@ -27,6 +28,14 @@ CASES = [
     ("smollm2", 7, 333),
     ("smollm2", 1, 3700),
 ]
+SHORT_PROMPTS = {
+    "two_layers": None,
+    "pythia_70m": "EleutherAI/pythia-70m",
+    "t5_small": "google-t5/t5-small",
+    "distilgpt2": MODELS["distilgpt2"],
+    "smollm2": MODELS["smollm2"],
+    "smollm2_bfloat16": MODELS["smollm2"],
+}
 
 
 @lru_cache(maxsize=1)
@@ -91,3 +100,26 @@ def test_whole_patterns_of_all_heads(timed, name, batch, length, tool):
         "output_attentions": partial(model.base_model, ids, use_cache=False, output_attentions=True),
     }[tool]
     timed(f"whole patterns: {name}, {batch} x {length}", run, 3)
+
+
+def short_prompt_model(name):
+    if name == "two_layers":
+        sizes = {"vocab_size": 4000, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2, **sizes)).eval()
+    return headscope.load_model(SHORT_PROMPTS[name], dtype=torch.bfloat16 if "bfloat16" in name else torch.float32)
+
+
+@pytest.mark.parametrize("tool", ["headscope", "output_attentions"])
+@pytest.mark.parametrize("name", SHORT_PROMPTS)
+def test_a_short_prompt(timed, name, tool):
+    """Where a call's fixed cost shows."""
+    model, ids = short_prompt_model(name), random_ids(1, 9)
+    model.set_attn_implementation("eager")
+    stack = model.get_encoder() if model.config.is_encoder_decoder else model.base_model
+
+    def plain():
+        masks, patterns = peers.copy_masks(ids), stack(ids, use_cache=False, output_attentions=True).attentions
+        return [peers.three_scores(weights.float(), masks) for weights in patterns]
+
+    ours = partial(headscope.score_heads, model, ids, progress=False)
+    timed(f"short prompt: {name}", ours if tool == "headscope" else plain, 50)
