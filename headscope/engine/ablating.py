@@ -153,9 +153,9 @@ def describe_positions(name: str, positions: Any) -> str:
 
 
 def units_in(mask: Tensor, layer: int, layout: Layout) -> Tensor:
-    """[b or 1, 1, units] for one pass, from a mask [rows or 1, layers, units]."""
+    """[b or 1, 1, units] for one pass, from a mask [rows or 1, layers, units]. It is a copy: autograd keeps it."""
     units = mask.narrow(1, layer, 1)
-    return units if mask.shape[0] == 1 else units[rows_of("the mask of heads", len(mask), layout)]
+    return units.clone() if mask.shape[0] == 1 else units[rows_of("the mask of heads", len(mask), layout)]
 
 
 def layers_of(mask: Tensor) -> list[int]:

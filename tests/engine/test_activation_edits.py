@@ -279,3 +279,18 @@ def test_a_finished_study_is_another_run_inside_a_block(model, tmp_path):
         with pytest.raises(ValueError, match="overwrite"):
             run()
         assert run(overwrite=True)["curves"] != clean["curves"]
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_autograd_does_not_keep_the_users_mask(inference):
+    model, ids = tiny_model("gpt2"), PROMPT[None]
+    weight = model.transformer.wte.weight
+    with headscope.ablate(model, ["0.1"]):
+        expected = torch.autograd.grad(model(ids, labels=ids).loss, weight)
+    with torch.inference_mode(inference):
+        mask = torch.arange(LAYERS * HEADS).view(LAYERS, HEADS) == 1
+    with headscope.ablate(model, mask):
+        loss = model(ids, labels=ids).loss
+    with torch.inference_mode(inference):
+        mask.zero_()
+    torch.testing.assert_close(torch.autograd.grad(loss, weight), expected)
