@@ -22,7 +22,7 @@ from headscope_kernels.linalg import without_autocast
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size; they add exactly in any order
 
 Line = tuple[tuple[int], tuple[int]]  # a sample's size and its stride
-State = tuple[int, int, int]  # what torch tells of a weight: its id, its version and its size
+State = tuple[int, int, int, torch.dtype]  # what torch tells of a weight: its id, version, size and dtype
 
 
 class _Read(NamedTuple):
@@ -52,7 +52,7 @@ def fingerprint(model: nn.Module, heads: int) -> str | None:
 
 def checksum(owner: object, tensors: Iterable[Tensor], heads: int, vouched: int | None = None) -> int | None:
     """It is kept for as long as `owner` lives. A caller that knows it already saves the reading with `vouched`."""
-    weights = {(id(x), -1 if x.is_inference() else x._version, x.numel()): x for x in tensors}
+    weights = {(id(x), -1 if x.is_inference() else x._version, x.numel(), x.dtype): x for x in tensors}
     known = _KNOWN.get(owner) or _Known([], {}, {})
     if known.states != list(weights):
         by_dtype = sorted(weights.items(), key=lambda item: str(item[1].dtype))

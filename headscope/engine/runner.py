@@ -50,8 +50,7 @@ class Runner:
         self._ruled_out: dict[str, str] = {}
         self._rigs: dict[Route, Rig] = {}
         self.weights = fingerprint(anatomy.model, anatomy.heads or 1)
-        # A few heads' edited weights take the route and the arithmetic of the unedited ones.
-        self._tried = next((block.unedited for block in blocks if block.swaps_weights), self.weights)
+        self._unedited = next((block.unedited for block in blocks if block.swaps_weights), self.weights)
         self.anatomy = self.survey.anatomy = anatomy if anatomy.layers else self._with_layers(anatomy)
         self._choose_route(self.vetted(batch.sequences[0]) if batch and batch.sequences else None)
         self.anatomy = dataclasses.replace(self.anatomy, heads=max(self.finding.heads.values(), default=anatomy.heads))
@@ -70,18 +69,24 @@ class Runner:
         """New weights are tried again: zeros hide any fault, and what half precision does depends on them."""
         self._like, self.finding = like, Finding(Route("unseen"), {})
         if self.anatomy.takes_ids:
-            self.finding = self._remember(
-                ("route", self._tried), partial(self.survey.find_route, like, self._ruled_out)
+            # Edits of some heads' weights take the unedited model's route, but it never takes one that they found.
+            question, find_route = ("route", self._unedited), partial(self.survey.find_route, like, self._ruled_out)
+            known = self.survey.recall(self._in_full(question))
+            self.finding = known or self._remember(
+                question if self._unedited == self.weights else (*question, "edited"), find_route
             )
         self.route = self.finding.route._replace(upcast=False)
         chosen = self._as_loaded or self.finding.autocast or self.anatomy.arithmetic is not self.anatomy.dtype
         if self.finding.route.upcast and not chosen:
             find = partial(self.survey.needs_float32, like, self.finding)
-            self.route = self.route._replace(upcast=self._remember(("float32", self._tried), find))
+            self.route = self.route._replace(upcast=self._remember(("float32", self.weights), find))
+
+    def _in_full(self, question: Hashable) -> Hashable:
+        form = self._like.form if self._like and (self._like.extras or self._like.source or self._like.media) else None
+        return question, form, self._asked, *self._ruled_out
 
     def _remember(self, question: Hashable, find: Callable[[], Any]) -> Any:
-        form = self._like.form if self._like and (self._like.extras or self._like.source or self._like.media) else None
-        return self.survey.remember((question, form, self._asked, *self._ruled_out), find)
+        return self.survey.remember(self._in_full(question), find)
 
     def remember(self, question: str, find: Callable[[], Any]) -> Any:
         """An answer about this model, for this form of input and this route."""

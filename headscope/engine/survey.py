@@ -66,6 +66,10 @@ class Survey:
             _forget_oldest(self._known, _REMEMBERED_ANSWERS)
         return answer
 
+    def recall(self, question: Hashable) -> Any:
+        """The answer that is remembered, or None."""
+        return self._known.get(question)
+
     def feed(self, like: TokenSequence | None) -> Feed:
         return MicroBatch([sample(self.anatomy, self._excerpt(like))]).feed
 

@@ -10,7 +10,7 @@ import torch
 import headscope
 from headscope.engine.fingerprint import fingerprint
 from headscope.engine.survey import Survey
-from tiny import HEADS, random_ids, tiny_model
+from tiny import HEADS, WIDTH, random_ids, tiny_model
 
 IDS = random_ids(2, 9)
 
@@ -103,3 +103,37 @@ def test_swapped_weights_are_told_apart_but_not_verified_again(monkeypatch):
         monkeypatch.setattr(Survey, "find_route", lambda *_: pytest.fail("it was verified again"))
         assert headscope.score_heads(model, IDS).info["weights"] != clean
     assert headscope.score_heads(model, IDS).info["weights"] == clean
+
+
+def test_a_cast_of_mixed_dtypes_leaves_no_trace():
+    model = tiny_model("llama").bfloat16()
+    model.model.norm.float()
+    fingerprint(model, HEADS)
+    assert fingerprint(model.float(), HEADS) == fingerprint(copy.deepcopy(model), HEADS)
+
+
+@pytest.mark.parametrize("edited_first", [False, True])
+def test_swapped_weights_choose_their_own_arithmetic(edited_first):
+    """One direction gives all keys of a layer a large offset, which bfloat16 cannot hold beside the rest."""
+    model = tiny_model("gpt2")
+    block = model.transformer.h[0]
+    with torch.no_grad():
+        block.ln_1.weight[0], block.ln_1.bias[0], block.attn.c_attn.weight[0, WIDTH : 2 * WIDTH] = 0, 1, 1000
+    model.bfloat16()
+
+    def dtype():
+        return headscope.score_heads(model, IDS, backend="cpu").info["dtype"]
+
+    assert edited_first or dtype() == "float32"
+    with headscope.project_heads(model, [(0, head) for head in range(HEADS)], torch.eye(WIDTH)[:, :1]):
+        edited = dtype()
+    assert (dtype(), edited) == ("float32", "bfloat16")
+
+
+def test_a_route_found_under_an_edit_is_not_taken_for_the_models_own(monkeypatch):
+    model, tried, find = tiny_model("gpt2"), [], Survey.find_route
+    with headscope.project_heads(model, ["0.1"], torch.eye(WIDTH)):
+        headscope.score_heads(model, IDS, backend="cpu")
+    monkeypatch.setattr(Survey, "find_route", lambda *args: tried.append(True) or find(*args))
+    headscope.score_heads(model, IDS, backend="cpu")
+    assert tried
