@@ -14,8 +14,9 @@ from headscope.models.hooks import STANDARD_FIELDS, Mirror, UsersHook, is_part_o
 
 HALF = (torch.float16, torch.bfloat16)
 PLAIN_TYPES = {bool, int, float, str, type(None)}
-# The tables that a forward pass may write to. The last two mark hooks by their unique ids, so one serves all modules.
+# The tables that a forward pass may write to.
 _TABLES = ("_parameters", "_buffers", "_backward_hooks", "_forward_pre_hooks", "_forward_hooks")
+# These mark hooks by their ids, so modules that come with no hooks share them. An unpickled hook's id is not unique.
 _MARKS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")
 _SMALL_BUFFER = 4096
 
@@ -76,7 +77,7 @@ class Twin:
         for name in _TABLES:
             fields[name] = table.copy() if (table := fields[name]) else type(table)()
         for name in _MARKS if fields["_forward_pre_hooks"] or fields["_forward_hooks"] else ():
-            fields[name].update(theirs[name].copy())
+            fields[name] = theirs[name].copy()
         children = fields["_modules"] = fields["_modules"].copy()
         for name, child in children.items():
             children[name] = self._copy_tree(child)

@@ -21,8 +21,10 @@ def modules_of(root: nn.Module) -> list[Any]:
 
 
 def forward_signature(module: nn.Module) -> inspect.Signature:
-    own = vars(module).get("forward")
-    return _signature_of_method(type(module).forward) if own is None else inspect.signature(own)
+    forward = module.forward
+    if isinstance(forward, MethodType) and "forward" not in vars(module):  # one of its own might keep the model alive
+        return _signature_of_method(forward.__func__)
+    return inspect.signature(forward)
 
 
 @lru_cache(maxsize=256)

@@ -10,6 +10,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 import headscope
+from headscope.models.walking import forward_signature
 from tiny import WIDTH, random_ids, tiny_model
 
 IDS = random_ids(1, 60, distinct=60)  # longer than a trial
@@ -183,3 +184,22 @@ def test_a_forward_that_switches_autocast_on(model):
     scores = headscope.score_heads(model, IDS)
     assert (scores.backend, scores.info["dtype"]) == ("cpu", "bfloat16")
     assert_own_loss(model, tolerance=0.05)
+
+
+def test_hooks_that_were_numbered_in_another_process_keep_their_arguments(model, monkeypatch):
+    """A model from torch.load has such hooks, and new ones get the same numbers."""
+    expected = headscope.ablation_sweep(model, IDS, mode="mean").effect
+    first = torch.utils.hooks.RemovableHandle.next_id
+    for _ in range(300):
+        model.model.layers[1].mlp.register_forward_pre_hook(lambda module, args: None)
+    monkeypatch.setattr(torch.utils.hooks.RemovableHandle, "next_id", first)
+    torch.testing.assert_close(headscope.ablation_sweep(model, IDS, mode="mean").effect, expected)
+
+
+def test_a_static_forward_has_all_its_arguments():
+    class Doubling(nn.Module):
+        @staticmethod
+        def forward(x, factor=2):
+            return x * factor
+
+    assert list(forward_signature(Doubling()).parameters) == ["x", "factor"]
