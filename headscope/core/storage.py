@@ -25,7 +25,7 @@ FORMAT_VERSION = 2
 _SCALARS = {str, int, float, bool}  # a header may hold many thousands
 
 
-def write_result(result: Any, path: PathLike, derived: dict[str, Tensor]) -> None:
+def write_result(result: Any, path: PathLike, derived: dict[str, Tensor], *, flush_new: bool = False) -> None:
     target, encoder = check_writable(path), _Encoder(type(result))
     encoder.encode(derived, "")
     metadata = {
@@ -34,7 +34,7 @@ def write_result(result: Any, path: PathLike, derived: dict[str, Tensor]) -> Non
         "header": json.dumps(encoder.encode(result, "")),
     }
     specs = {name: _spec(tensor) for name, tensor in encoder.tensors.items()}
-    with atomic_path(target, flush_new=False) as temporary:
+    with atomic_path(target, flush_new=flush_new) as temporary:
         safetensors.serialize_file(specs, temporary, metadata)
 
 

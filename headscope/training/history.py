@@ -19,7 +19,7 @@ from headscope.core.arguments import whole_number
 from headscope.core.files import PathLike
 from headscope.core.heads import Head
 from headscope.core.result import Result
-from headscope.core.storage import read_result
+from headscope.core.storage import read_result, write_result
 from headscope.scores.options import ScoreOptions
 from headscope.scores.results import HeadScores
 from headscope.scores.scoring import score_heads
@@ -119,7 +119,8 @@ class ScoreHistory(Result):
             raise ValueError(f"the history's steps have {theirs}, and this one has {ours}; start another history")
         if self.folder is not None:
             self.folder.mkdir(parents=True, exist_ok=True)
-            scores.save(self.folder / f"step-{step:08d}.safetensors")
+            # A run resumes from this folder after a crash, and one incomplete file would keep it from opening.
+            write_result(scores, self.folder / f"step-{step:08d}.safetensors", scores._derived(), flush_new=True)
         self._scores[step] = scores
 
     def to_frame(self) -> pandas.DataFrame:

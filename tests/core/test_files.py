@@ -116,6 +116,13 @@ def test_a_file_reaches_the_disk_before_it_replaces_another(scores, tmp_path, mo
     assert flushed[1][0] == b"new"
 
 
+def test_a_historys_new_step_reaches_the_disk(scores, tmp_path, monkeypatch):
+    flushed = []
+    monkeypatch.setattr(os, "fsync", lambda file: flushed.append(Path(file.name).read_bytes()))
+    headscope.ScoreHistory(tmp_path).add(3, scores)
+    assert flushed == [(tmp_path / "step-00000003.safetensors").read_bytes()]
+
+
 def test_saving_works_without_locks_and_then_clears_nothing(scores, tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOSYS, "no locks")
