@@ -35,8 +35,8 @@ class LayerDecodability(Decodability):
         chance: The share of the states that have the commonest label, which is what guessing would reach.
         info: The model, settings and versions that produced the numbers.
         layers: The numbers of the layers, in the order of those tensors.
-        stderr: The standard error of `overall` over the prompts, [layers]. It takes their neighbours as fixed, so the
-            spread between fresh samples can be a third larger. It is None in a result that was saved without it.
+        stderr: The standard error of `overall`, [layers], which estimates its spread between fresh samples of prompts.
+            It is None in a result that was saved without it.
     """
 
     layers: list[int]

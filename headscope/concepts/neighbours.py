@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,8 +37,8 @@ class Decodability(Result):
         per_label: The same share among each label's states, in the order in which the labels first appear.
         chance: The share of the states that have the commonest label, which is what guessing would reach.
         info: The model, settings and versions that produced the numbers.
-        stderr: The standard error of `overall` over the prompts or `groups`. It takes their neighbours as fixed, so the
-            spread between fresh samples can be a third larger. It is None in a result that was saved without it.
+        stderr: The standard error of `overall`, which estimates its spread between fresh samples of points or `groups`.
+            It is None in a result that was saved without it.
     """
 
     overall: Tensor
@@ -83,26 +85,33 @@ def knn_decodability(
     classes = torch.tensor([number_of[name] for name in names])
     groups = None if groups is None else integers("groups", groups).cpu()
     _check_votes(classes, groups, neighbours)
-    credit = torch.empty(points.shape[:-1])
-    for row, cloud in zip(credit.view(-1, len(names)), points.reshape(-1, *points.shape[-2:]), strict=True):
-        votes = torch.zeros(len(names), len(counts))
-        votes.scatter_add_(1, classes[_nearest(cloud, groups, neighbours)], torch.ones(len(names), neighbours))
+    credit, stderr = torch.empty(points.shape[:-1]), torch.empty(points.shape[:-2])
+    for index in itertools.product(*map(range, stderr.shape)):
+        voters = _nearest(points[index], groups, neighbours)
+        votes = torch.zeros(len(names), len(counts)).scatter_add_(1, classes[voters], torch.ones(voters.shape))
         winners = votes == votes.amax(1, keepdim=True)
-        row.copy_(winners.gather(1, classes[:, None])[:, 0] / winners.sum(1))
+        credit[index] = earned = winners.gather(1, classes[:, None])[:, 0] / winners.sum(1)
+        stderr[index] = _stderr(earned.double().numpy(), voters.numpy(), groups)
     per_label = {name: credit[..., classes == number].mean(-1) for name, number in number_of.items()}
     info = {"states": len(names), "neighbours": int(neighbours), "versions": {"headscope": __version__}}
     chance = max(counts.values()) / len(names)
-    return Decodability(credit.mean(-1), per_label, chance, info, stderr=_stderr(credit, groups))
+    return Decodability(credit.mean(-1), per_label, chance, info, stderr=stderr)
 
 
-def _stderr(credit: Tensor, groups: Tensor | None) -> Tensor:
-    """Of the mean of credit [..., points], with the groups as the independent units."""
-    if groups is None:
-        return credit.std(-1) / credit.shape[-1] ** 0.5
-    names, group_of = groups.unique(return_inverse=True)
-    count, centred = len(names), credit - credit.mean(-1, keepdim=True)
-    residuals = credit.new_zeros(*credit.shape[:-1], count).index_add_(-1, group_of, centred)
-    return torch.linalg.vector_norm(residuals, dim=-1) * ((count / (count - 1)) ** 0.5 / len(groups))
+def _stderr(credit: np.ndarray, voters: np.ndarray, groups: Tensor | None) -> float:
+    """The standard error of the mean of `credit` [points], where `voters` [points, k] voted on each point.
+
+    Two points tend to be right or wrong together if they share a group, or if one votes on the other. So the variance
+    is that of the groups' sums, plus the covariance of those neighbours.
+    """
+    count, centred = len(credit), credit - credit.mean()
+    sums = centred if groups is None else np.bincount(groups.unique(return_inverse=True)[1].numpy(), centred)
+    variance = np.square(sums).sum() * len(sums) / (len(sums) - 1) / count**2
+    own = np.arange(count)[:, None]
+    first, second = np.divmod(np.unique(np.minimum(own, voters) * count + np.maximum(own, voters)), count)
+    # Centring lowers each pair's product by the variance of the mean, so that is added back.
+    covariance = 2 * (centred[first] * centred[second] + variance).sum() / (count**2 - 2 * len(first))
+    return float(variance + max(covariance, 0)) ** 0.5
 
 
 def _nearest(cloud: Tensor, groups: Tensor | None, count: int) -> Tensor:

@@ -22,6 +22,22 @@ def test_matches_scikit_learn_on_each_layer(offset, monkeypatch):
     assert found.overall[0] < 0.5 < 0.9 < found.overall[3]
 
 
+@pytest.mark.parametrize(("voters", "width", "group_size"), [(1, 2, 1), (10, 2, 1), (10, 32, 1), (3, 4, 2)])
+def test_the_standard_error_is_the_spread_between_fresh_samples(voters, width, group_size):
+    torch.manual_seed(0)
+    samples, groups = 1000, torch.arange(60 * group_size) // group_size
+    states = torch.randn(samples, 60, width)[:, groups] + 0.3 * torch.randn(samples, len(groups), width)
+    found = knn_decodability(states, groups % 2, neighbours=voters, groups=groups if group_size > 1 else None)
+    assert found.stderr.square().mean().sqrt() == pytest.approx(found.overall.std().item(), rel=0.15)
+
+
+def test_two_points_that_vote_for_each_other_count_as_one_in_the_standard_error():
+    pairs = torch.arange(2000) // 2
+    labels = torch.tensor([0, 0, 1, 1, 0, 1, 1, 0]).repeat(250)  # half of the pairs agree
+    found = knn_decodability((pairs + 0.1 * (torch.arange(2000) % 2))[:, None], labels, neighbours=1)
+    assert found.stderr == pytest.approx(0.5 / 1000**0.5, rel=2e-3)
+
+
 def test_a_point_does_not_vote_for_itself():
     found = knn_decodability([[0.0], [1.0], [10.0], [11.0], [20.0], [21.0]], list("abbbaa"), neighbours=1)
     assert found.overall.shape == ()

@@ -35,7 +35,8 @@ def test_decodability_has_standard_errors_over_the_prompts(ax, size):
     found = headscope.knn_decodability(STATES, labels, neighbours=3, groups=groups)
     votes = cross_val_predict(KNeighborsClassifier(3), STATES[2], labels, groups=groups, cv=LeaveOneGroupOut())
     by_prompt = (votes == labels).reshape(-1, size).mean(1)
-    limits = pytest.approx(by_prompt.mean() + stats.sem(by_prompt) * np.array([-1, 1]), abs=1e-6)
+    assert found.stderr[2] >= stats.sem(by_prompt) - 1e-6
+    limits = pytest.approx(by_prompt.mean() + found.stderr[2].item() * np.array([-1, 1]), abs=1e-6)
     [errors] = found.plot(ax=ax).collections
     assert errors.get_segments()[2][:, 1] == limits
     one_layer = headscope.knn_decodability(STATES[2], labels, neighbours=3, groups=groups)
