@@ -108,7 +108,8 @@ def _stderr(credit: np.ndarray, voters: np.ndarray, groups: Tensor | None) -> fl
     sums = centred if groups is None else np.bincount(groups.unique(return_inverse=True)[1].numpy(), centred)
     variance = np.square(sums).sum() * len(sums) / (len(sums) - 1) / count**2
     own = np.arange(count)[:, None]
-    first, second = np.divmod(np.unique(np.minimum(own, voters) * count + np.maximum(own, voters)), count)
+    pairs = np.sort(np.minimum(own, voters) * count + np.maximum(own, voters), axis=None)
+    first, second = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], count)  # each once; np.unique is slower
     # Centring lowers each pair's product by the variance of the mean, so that is added back.
     covariance = 2 * (centred[first] * centred[second] + variance).sum() / (count**2 - 2 * len(first))
     return float(variance + max(covariance, 0)) ** 0.5
