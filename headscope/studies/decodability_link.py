@@ -58,7 +58,7 @@ def correlation(pair: np.ndarray, controls: np.ndarray) -> list[float]:
 
     The controls must span the constant. All three are NaN if they leave one of the pair with no variance.
     """
-    coefficients, _, rank, _ = np.linalg.lstsq(controls, pair.T)
+    coefficients, _, rank, _ = np.linalg.lstsq(controls, pair.T, rcond=None)
     residuals = pair - (controls @ coefficients).T
     if residuals.std(1).min() < 1e-9:
         return [np.nan] * 3
